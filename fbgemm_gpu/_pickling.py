@@ -1,6 +1,9 @@
 """What lets every module go through `pickle` and `torch.package`."""
 
+import enum
 import operator
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -14,6 +17,10 @@ def published_in(module: str, *classes: type) -> None:
     """Makes pickles name classes by a public module, which later releases will have too."""
     for kind in classes:
         kind.__module__ = module
+        if issubclass(kind, enum.Enum):
+            # TorchScript would look there for the source, of which it needs nothing.
+            name = partial(torch._jit_internal._qualified_name, kind)
+            torch.jit._state._add_script_class(kind, SimpleNamespace(qualified_name=name))
 
 
 def _refuse_copy(exporter: Any, module: str) -> None:

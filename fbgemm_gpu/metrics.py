@@ -1,5 +1,3 @@
 """FBGEMM's import path for metrics."""
 
-from fbgemm_gpu._auc import Auc, BatchAuc, auc
-
-__all__ = ["Auc", "BatchAuc", "auc"]
+from fbgemm_gpu._compat.auc import Auc, BatchAuc, auc

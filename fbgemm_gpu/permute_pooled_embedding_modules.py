@@ -1,6 +1,4 @@
 """FBGEMM's import path for the callable that reorders pooled embeddings."""
 
-from fbgemm_gpu._pooled_permute import PermutePooledEmbeddings
-from fbgemm_gpu.utils.loader import load_torch_module
-
-__all__ = ["PermutePooledEmbeddings", "load_torch_module"]
+from fbgemm_gpu._compat.pooled_permute import PermutePooledEmbeddings
+from fbgemm_gpu._compat.utils.loader import load_torch_module

@@ -1,5 +1,3 @@
 """FBGEMM's import path for the module that reorders pooled embeddings."""
 
-from fbgemm_gpu._pooled_permute import PermutePooledEmbeddingsSplit
-
-__all__ = ["PermutePooledEmbeddingsSplit"]
+from fbgemm_gpu._compat.pooled_permute import PermutePooledEmbeddingsSplit

@@ -1,7 +1,7 @@
 """FBGEMM's import path for conversions between number formats."""
 
-from fbgemm_gpu.ops._mx4_codec import RoundingMode
-from fbgemm_gpu.quantize._casts import (
+from fbgemm_gpu._compat.options.formats import SparseType
+from fbgemm_gpu._compat.quantize.casts import (
     TORCH_BFLOAT16_MAX,
     TORCH_BFLOAT16_MIN,
     TORCH_HALF_MAX,
@@ -13,31 +13,11 @@ from fbgemm_gpu.quantize._casts import (
     fp32_to_hfp8_with_clamp,
     hfp8_to_fp32,
 )
-from fbgemm_gpu.quantize._mx4 import (
+from fbgemm_gpu._compat.quantize.mx4 import (
     fp32_to_mx4,
     mx4_to_float,
     mx4_to_fp32,
     py_dequantize_mx4,
     py_quantize_mx4,
 )
-from fbgemm_gpu.tbe.formats import SparseType
-
-__all__ = [
-    "TORCH_BFLOAT16_MAX",
-    "TORCH_BFLOAT16_MIN",
-    "TORCH_HALF_MAX",
-    "TORCH_HALF_MIN",
-    "RoundingMode",
-    "SparseType",
-    "bf16_to_fp32",
-    "fp16_to_fp32",
-    "fp32_to_bf16_with_clamp",
-    "fp32_to_fp16_with_clamp",
-    "fp32_to_hfp8_with_clamp",
-    "fp32_to_mx4",
-    "hfp8_to_fp32",
-    "mx4_to_float",
-    "mx4_to_fp32",
-    "py_dequantize_mx4",
-    "py_quantize_mx4",
-]
+from fbgemm_gpu.ops._mx4_codec import RoundingMode

@@ -1,17 +1,9 @@
 """FBGEMM's import path for stats reporters."""
 
-from fbgemm_gpu.tbe.monitoring.runtime_monitor import (
+from fbgemm_gpu._compat.monitors import (
     AsyncSeriesTimer,
     StdLogStatsReporter,
     StdLogStatsReporterConfig,
     TBEStatsReporter,
     TBEStatsReporterConfig,
 )
-
-__all__ = [
-    "AsyncSeriesTimer",
-    "StdLogStatsReporter",
-    "StdLogStatsReporterConfig",
-    "TBEStatsReporter",
-    "TBEStatsReporterConfig",
-]

@@ -2,5 +2,3 @@
 
 Importing `fbgemm_gpu` has registered those already, so it holds no names.
 """
-
-__all__: list[str] = []

@@ -1,9 +1,7 @@
 """FBGEMM's import path for the optimizer of sparse gradients."""
 
-from fbgemm_gpu.tbe._sparse_optimizer import (
+from fbgemm_gpu._compat.sparse_optimizer import (
     SplitEmbeddingArgs,
     SplitEmbeddingOptimizerParams,
     SplitEmbeddingRowwiseAdagrad,
 )
-
-__all__ = ["SplitEmbeddingArgs", "SplitEmbeddingOptimizerParams", "SplitEmbeddingRowwiseAdagrad"]

@@ -1,12 +1,14 @@
 """FBGEMM's older import path for all table modules."""
 
-from fbgemm_gpu.tbe._quantized_rows import (
+from fbgemm_gpu._compat.dense import DenseTableBatchedEmbeddingBagsCodegen
+from fbgemm_gpu._compat.inference.module import IntNBitTableBatchedEmbeddingBagsCodegen
+from fbgemm_gpu._compat.inference.rows import (
     align_to_cacheline,
     rounded_row_size_in_bytes,
     unpadded_row_size_in_bytes,
 )
-from fbgemm_gpu.tbe.cache.cache_config import DEFAULT_ASSOC, CacheAlgorithm, CacheState
-from fbgemm_gpu.tbe.config.embedding_config import (
+from fbgemm_gpu._compat.options.cache import DEFAULT_ASSOC, CacheAlgorithm, CacheState
+from fbgemm_gpu._compat.options.embedding import (
     DEFAULT_SCALE_BIAS_SIZE_IN_BYTES,
     INT8_EMB_ROW_DIM_OFFSET,
     BoundsCheckMode,
@@ -17,7 +19,8 @@ from fbgemm_gpu.tbe.config.embedding_config import (
     SplitState,
     round_up,
 )
-from fbgemm_gpu.tbe.config.optimizer_config import (
+from fbgemm_gpu._compat.options.formats import SparseType
+from fbgemm_gpu._compat.options.optimizer import (
     CounterBasedRegularizationDefinition,
     CounterWeightDecayMode,
     GradSumDecay,
@@ -25,37 +28,5 @@ from fbgemm_gpu.tbe.config.optimizer_config import (
     TailIdThreshold,
     WeightDecayMode,
 )
-from fbgemm_gpu.tbe.dense import DenseTableBatchedEmbeddingBagsCodegen
-from fbgemm_gpu.tbe.formats import SparseType
-from fbgemm_gpu.tbe.inference import IntNBitTableBatchedEmbeddingBagsCodegen
-from fbgemm_gpu.tbe.optimizer_types import OptimType
-from fbgemm_gpu.tbe.training import SplitTableBatchedEmbeddingBagsCodegen
-
-__all__ = [
-    "DEFAULT_ASSOC",
-    "DEFAULT_SCALE_BIAS_SIZE_IN_BYTES",
-    "INT8_EMB_ROW_DIM_OFFSET",
-    "BoundsCheckMode",
-    "CacheAlgorithm",
-    "CacheState",
-    "ComputeDevice",
-    "CounterBasedRegularizationDefinition",
-    "CounterWeightDecayMode",
-    "DenseTableBatchedEmbeddingBagsCodegen",
-    "EmbeddingLocation",
-    "GradSumDecay",
-    "IntNBitTableBatchedEmbeddingBagsCodegen",
-    "LearningRateMode",
-    "OptimType",
-    "PoolingMode",
-    "RecordCacheMetrics",
-    "SparseType",
-    "SplitState",
-    "SplitTableBatchedEmbeddingBagsCodegen",
-    "TailIdThreshold",
-    "WeightDecayMode",
-    "align_to_cacheline",
-    "round_up",
-    "rounded_row_size_in_bytes",
-    "unpadded_row_size_in_bytes",
-]
+from fbgemm_gpu._compat.options.optimizer_types import OptimType
+from fbgemm_gpu._compat.training.module import SplitTableBatchedEmbeddingBagsCodegen

@@ -1,10 +1,8 @@
 """FBGEMM's import path for input observers."""
 
-from fbgemm_gpu.tbe.monitoring.tbe_input_multiplexer import (
+from fbgemm_gpu._compat.multiplexers import (
     TBEInfo,
     TBEInputInfo,
     TBEInputMultiplexer,
     TBEInputMultiplexerConfig,
 )
-
-__all__ = ["TBEInfo", "TBEInputInfo", "TBEInputMultiplexer", "TBEInputMultiplexerConfig"]

@@ -76,14 +76,13 @@ def _public_modules(package: ModuleType) -> Iterator[ModuleType]:
 
 
 def _public_members(module: ModuleType) -> dict[str, Any]:
-    """Our classes and functions that `module` defines or lists in its ``__all__``."""
-    listed = getattr(module, "__all__", None)
+    """Our classes and functions that `module` offers."""
+    listed = getattr(module, "__all__", vars(module))
     return {
         name: member
         for name, member in vars(module).items()
         if inspect.isclass(member) or inspect.isfunction(member)
-        if (name in listed if listed else member.__module__ == module.__name__)
-        if member.__module__.startswith("fbgemm_") and not name.startswith("_")
+        if name in listed and member.__module__.startswith("fbgemm_") and not name.startswith("_")
     }
 
 

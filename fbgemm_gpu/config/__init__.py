@@ -1,5 +1,3 @@
 """Feature gates."""
 
-from fbgemm_gpu.config.feature_list import FeatureGate, FeatureGateName
-
-__all__ = ["FeatureGate", "FeatureGateName"]
+from fbgemm_gpu._compat.feature_gates import FeatureGate, FeatureGateName

@@ -11,9 +11,9 @@ from torchrec.modules import embedding_modules as plain
 from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
 from torchrec.quant import embedding_modules as quantized
 
+from fbgemm_gpu._core.errors import ensure
 from fbgemm_gpu.deploy._node import Node
 from fbgemm_gpu.ops.sparse_nodes import INDEXED_SEQUENCE, POOLED, SEQUENCE, Call
-from fbgemm_gpu.tbe._errors import ensure
 
 _WITH_REMAPPED_FEATURES = (
     quantized.QuantManagedCollisionEmbeddingBagCollection,

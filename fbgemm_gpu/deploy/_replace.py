@@ -3,9 +3,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fbgemm_gpu._core.errors import ensure
 from fbgemm_gpu.deploy import _tables
 from fbgemm_gpu.deploy._node import Node
-from fbgemm_gpu.tbe._errors import ensure
 
 
 def _node_for(module: nn.Module, path: str) -> Node | None:

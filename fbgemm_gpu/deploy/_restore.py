@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 
+from fbgemm_gpu._core.errors import UsageError, ensure
 from fbgemm_gpu.deploy import _tables
 from fbgemm_gpu.ops.sparse_nodes import NAMESPACE, POOLED, TABLES, Call, dims_of
-from fbgemm_gpu.tbe._errors import UsageError, ensure
 
 _ROOT = "tables"  # where a module goes that was the whole model
 

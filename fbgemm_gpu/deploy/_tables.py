@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fbgemm_gpu._compat.inference.module import IntNBitTableBatchedEmbeddingBagsCodegen
+from fbgemm_gpu._compat.options.embedding import INT8_EMB_ROW_DIM_OFFSET, PoolingMode
+from fbgemm_gpu._compat.options.formats import SparseType
+from fbgemm_gpu._core.errors import ensure
+from fbgemm_gpu._core.module import StoredTables
 from fbgemm_gpu.deploy._node import Node
 from fbgemm_gpu.ops.sparse_nodes import TABLES, Call
 from fbgemm_gpu.ops.tbe.blocks import check_ranks, flat_sizes, nested_sizes, packed_size
-from fbgemm_gpu.tbe._errors import ensure
-from fbgemm_gpu.tbe._stored import StoredTables
-from fbgemm_gpu.tbe.config import INT8_EMB_ROW_DIM_OFFSET, PoolingMode
-from fbgemm_gpu.tbe.formats import SparseType
-from fbgemm_gpu.tbe.inference import IntNBitTableBatchedEmbeddingBagsCodegen
 
 
 class TablesNode(Node):

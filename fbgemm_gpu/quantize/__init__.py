@@ -1,5 +1,3 @@
 """MX4 quantization."""
 
-from fbgemm_gpu.quantize._mx4 import dequantize_mx, quantize_mx
-
-__all__ = ["dequantize_mx", "quantize_mx"]
+from fbgemm_gpu._compat.quantize.mx4 import dequantize_mx, quantize_mx

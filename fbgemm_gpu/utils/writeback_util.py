@@ -1,6 +1,6 @@
 """FBGEMM's import path for the helpers of write-back mode."""
 
-from fbgemm_gpu.tbe._writeback import (
+from fbgemm_gpu._compat.writeback import (
     compute_writeback_indices,
     compute_writeback_indices_dispatch,
     compute_writeback_indices_first_feature_only,
@@ -11,15 +11,3 @@ from fbgemm_gpu.tbe._writeback import (
     writeback_update_gradient_first_feature_only,
     writeback_update_gradient_nobag,
 )
-
-__all__ = [
-    "compute_writeback_indices",
-    "compute_writeback_indices_dispatch",
-    "compute_writeback_indices_first_feature_only",
-    "compute_writeback_indices_nobag",
-    "writeback_apply_mask",
-    "writeback_gradient",
-    "writeback_update_gradient",
-    "writeback_update_gradient_first_feature_only",
-    "writeback_update_gradient_nobag",
-]

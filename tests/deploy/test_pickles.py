@@ -17,6 +17,7 @@ from torch.package import PackageExporter, PackageImporter, sys_importer
 import fbgemm_cpu
 import fbgemm_gpu
 from fbgemm_gpu import metrics
+from fbgemm_gpu._compat.ssd.pipeline import StoredModule
 from fbgemm_gpu.batched_unary_embeddings_ops import BatchedUnaryEmbeddingBag
 from fbgemm_gpu.permute_pooled_embedding_modules import PermutePooledEmbeddings
 from fbgemm_gpu.permute_pooled_embedding_modules_split import PermutePooledEmbeddingsSplit
@@ -27,7 +28,6 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
     OptimType,
     SplitTableBatchedEmbeddingBagsCodegen,
 )
-from fbgemm_gpu.tbe.ssd._pipeline import StoredModule
 from tests.deploy.support import PRUNED, SERVED, SHAPES, TABLE_OF, in_new_process
 from tests.fixtures.save import BATCH, MODULES
 from tests.tbe.configurations import CONFIGURATIONS
@@ -174,7 +174,7 @@ def test_every_public_class_is_pickled_under_a_public_name():
     for name in ["fbgemm_cpu", *names]:
         if not PRIVATE.match(f"{name}.") and not re.search(r"\.(bench|libfbgemm)", name):
             module = importlib.import_module(name)
-            members = (getattr(module, member) for member in getattr(module, "__all__", ()))
+            members = [getattr(module, name) for name in getattr(module, "__all__", vars(module))]
             strays |= {m for m in members if inspect.isclass(m) and PRIVATE.match(m.__module__)}
     # The modules with a store refuse to be pickled.
     assert not {kind for kind in strays if not issubclass(kind, StoredModule)}

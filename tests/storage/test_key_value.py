@@ -10,6 +10,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fbgemm_gpu._compat.ssd import eviction as _eviction
+from fbgemm_gpu._storage import usage as _usage
 from fbgemm_gpu.split_embedding_configs import EmbOptimType, SparseType
 from fbgemm_gpu.tbe.ssd import (
     BackendType,
@@ -17,8 +19,6 @@ from fbgemm_gpu.tbe.ssd import (
     EvictionPolicy,
     KVZCHParams,
     SSDTableBatchedEmbeddingBags,
-    _eviction,
-    _usage,
 )
 from tests.storage.support import assert_equal, in_memory, stored, train
 from tests.tbe.support import request

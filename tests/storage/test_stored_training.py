@@ -9,8 +9,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fbgemm_gpu._storage import by_dim as _by_dim
 from fbgemm_gpu.split_embedding_configs import EmbOptimType, SparseType
-from fbgemm_gpu.tbe.cache import _by_dim
 from fbgemm_gpu.tbe.config import BoundsCheckMode
 from fbgemm_gpu.tbe.ssd import BackendType, SSDTableBatchedEmbeddingBags
 from tests.storage.support import (

@@ -1,6 +1,6 @@
 """The options of the table modules."""
 
-from fbgemm_gpu.tbe.config.embedding_config import (
+from fbgemm_gpu._compat.options.embedding import (
     DEFAULT_SCALE_BIAS_SIZE_IN_BYTES,
     INT8_EMB_ROW_DIM_OFFSET,
     MAX_PREFETCH_DEPTH,
@@ -14,7 +14,7 @@ from fbgemm_gpu.tbe.config.embedding_config import (
     round_up,
     tensor_to_device,
 )
-from fbgemm_gpu.tbe.config.optimizer_config import (
+from fbgemm_gpu._compat.options.optimizer import (
     CounterBasedRegularizationDefinition,
     CounterWeightDecayMode,
     CowClipDefinition,
@@ -29,31 +29,3 @@ from fbgemm_gpu.tbe.config.optimizer_config import (
     UserEnabledConfigDefinition,
     WeightDecayMode,
 )
-
-__all__ = [
-    "DEFAULT_SCALE_BIAS_SIZE_IN_BYTES",
-    "INT8_EMB_ROW_DIM_OFFSET",
-    "MAX_PREFETCH_DEPTH",
-    "BoundsCheckMode",
-    "ComputeDevice",
-    "CounterBasedRegularizationDefinition",
-    "CounterWeightDecayMode",
-    "CowClipDefinition",
-    "DoesNotHavePrefix",
-    "EmainplaceModeDefinition",
-    "EmbeddingLocation",
-    "EmbeddingSpecInfo",
-    "EnsembleModeDefinition",
-    "GlobalWeightDecayDefinition",
-    "GradSumDecay",
-    "LearningRateMode",
-    "PoolingMode",
-    "RecordCacheMetrics",
-    "SplitState",
-    "StepMode",
-    "TailIdThreshold",
-    "UserEnabledConfigDefinition",
-    "WeightDecayMode",
-    "round_up",
-    "tensor_to_device",
-]

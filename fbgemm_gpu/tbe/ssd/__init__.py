@@ -1,6 +1,6 @@
 """FBGEMM's import path for tables on SSDs and their configuration."""
 
-from fbgemm_gpu.tbe._storage_config import (
+from fbgemm_gpu._compat.options.storage import (
     BackendType,
     EnrichmentPolicy,
     EnrichmentResponseFormat,
@@ -9,19 +9,6 @@ from fbgemm_gpu.tbe._storage_config import (
     KVZCHParams,
     KVZCHTBEConfig,
 )
-from fbgemm_gpu.tbe.ssd._inference import SSDIntNBitTableBatchedEmbeddingBags
-from fbgemm_gpu.tbe.ssd._pipeline import ASSOC
-from fbgemm_gpu.tbe.ssd._training import SSDTableBatchedEmbeddingBags
-
-__all__ = [
-    "ASSOC",
-    "BackendType",
-    "EnrichmentPolicy",
-    "EnrichmentResponseFormat",
-    "EnrichmentType",
-    "EvictionPolicy",
-    "KVZCHParams",
-    "KVZCHTBEConfig",
-    "SSDIntNBitTableBatchedEmbeddingBags",
-    "SSDTableBatchedEmbeddingBags",
-]
+from fbgemm_gpu._compat.ssd.inference import SSDIntNBitTableBatchedEmbeddingBags
+from fbgemm_gpu._compat.ssd.pipeline import ASSOC
+from fbgemm_gpu._compat.ssd.training import SSDTableBatchedEmbeddingBags

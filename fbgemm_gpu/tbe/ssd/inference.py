@@ -1,5 +1,3 @@
 """FBGEMM's import path for serving tables from SSDs."""
 
-from fbgemm_gpu.tbe.ssd._inference import SSDIntNBitTableBatchedEmbeddingBags
-
-__all__ = ["SSDIntNBitTableBatchedEmbeddingBags"]
+from fbgemm_gpu._compat.ssd.inference import SSDIntNBitTableBatchedEmbeddingBags

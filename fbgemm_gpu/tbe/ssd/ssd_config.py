@@ -1,6 +1,6 @@
 """FBGEMM's import path for the storage tiers' configuration, which its pickles name."""
 
-from fbgemm_gpu.tbe._storage_config import (
+from fbgemm_gpu._compat.options.storage import (
     BackendType,
     EnrichmentPolicy,
     EnrichmentResponseFormat,
@@ -9,13 +9,3 @@ from fbgemm_gpu.tbe._storage_config import (
     KVZCHParams,
     KVZCHTBEConfig,
 )
-
-__all__ = [
-    "BackendType",
-    "EnrichmentPolicy",
-    "EnrichmentResponseFormat",
-    "EnrichmentType",
-    "EvictionPolicy",
-    "KVZCHParams",
-    "KVZCHTBEConfig",
-]

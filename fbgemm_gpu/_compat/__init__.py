@@ -1,0 +1,1 @@
+"""FBGEMM's classes and helpers, as facades. Its import paths re-export them."""

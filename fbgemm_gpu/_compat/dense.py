@@ -1,0 +1,138 @@
+"""Tables whose gradient is an ordinary dense tensor, for any PyTorch optimizer."""
+
+import uuid
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fbgemm_gpu._compat.options.embedding import BoundsCheckMode, PoolingMode
+from fbgemm_gpu._compat.options.formats import SparseType
+from fbgemm_gpu._compat.trainable import (
+    Batch,
+    Lookup,
+    TrainableTables,
+    flat_layout,
+    is_being_saved,
+    ops,
+    widened,
+)
+from fbgemm_gpu._core.errors import ensure, member_of
+from fbgemm_gpu._core.module import StateDict
+from fbgemm_gpu._core.tables import FLOAT_OUTPUTS, Tables, check_fields, device_of, zeros
+from fbgemm_gpu._pickling import published_in
+from fbgemm_gpu.ops.tbe.blocks import flat_sizes
+
+torch.fx.wrap("flat_sizes")
+
+
+class DenseTableBatchedEmbeddingBagsCodegen(TrainableTables):
+    """Many embedding tables in one parameter, `weights`, which starts from a normal distribution.
+
+    Args:
+        embedding_specs: each table's (rows, dimension).
+        feature_table_map: each feature's table; by default one feature for each.
+        weights_precision: FP32, FP16 or BF16, as is `output_dtype`.
+        use_cpu: whether to stay on the CPU even if there is a GPU.
+    """
+
+    def __init__(
+        self,
+        embedding_specs: list[tuple[int, int]],
+        feature_table_map: list[int] | None = None,
+        weights_precision: SparseType = SparseType.FP32,
+        pooling_mode: PoolingMode = PoolingMode.SUM,
+        use_cpu: bool = False,
+        output_dtype: SparseType = SparseType.FP32,
+        use_mtia: bool = False,
+    ) -> None:
+        if use_mtia:
+            raise NotImplementedError("use_mtia is not available: there is no MTIA back end")
+        check_fields(embedding_specs, "rows", "dimension")
+        pooling_mode = member_of(PoolingMode, pooling_mode, "pooling_mode")
+        precision = member_of(SparseType, weights_precision, "weights_precision")
+        ensure(
+            precision in FLOAT_OUTPUTS,
+            f"weights_precision must be FP32, FP16 or BF16, not {precision.name}",
+        )
+        tables = Tables.checked(embedding_specs, feature_table_map, pooling_mode)
+        self.use_cpu = use_cpu or not torch.cuda.is_available()
+        device = device_of(None, self.use_cpu)
+        if torch.get_default_device().type == "meta":
+            device = torch.device("meta")
+        super().__init__(
+            tables, pooling_mode, precision, output_dtype, BoundsCheckMode.NONE, device
+        )
+        self.embedding_specs, self.uuid = embedding_specs, str(uuid.uuid4())
+        self.use_mtia = False
+        self.weights_physical_offsets = list(accumulate(tables.sizes(is_rowwise=False), initial=0))
+        size = self.weights_physical_offsets[-1]
+        self.weights = nn.Parameter(zeros(size, precision.as_dtype(), device).normal_())
+        self._register_descriptions()
+        self.register_buffer(
+            "bounds_check_warning", zeros(1, torch.int64, device), persistent=False
+        )
+        self._gradient_layout = flat_layout(tables, torch.float32)
+
+    def _own_weights(self) -> Tensor:
+        return self.weights
+
+    def _descriptions(self) -> dict[str, Tensor]:
+        offsets = self._tables.by_feature(self.weights_physical_offsets)
+        return super()._descriptions() | {"weights_offsets": torch.tensor(offsets, device="cpu")}
+
+    def _prepare_to_load(self, stored: StateDict, notes: dict[str, Any]) -> list[str]:
+        return self._shape_mismatches(stored) or self._mismatches(stored, *self._descriptions())
+
+    def forward(
+        self,
+        indices: Tensor,
+        offsets: Tensor,
+        per_sample_weights: Tensor | None = None,
+        feature_requires_grad: Tensor | None = None,
+        batch_size_per_feature_per_rank: list[list[int]] | None = None,
+    ) -> Tensor:
+        """As the fused module's `forward`, except that a bad index or offset always raises."""
+        wanted, sizes = feature_requires_grad, batch_size_per_feature_per_rank
+        if torch.jit.is_scripting():
+            return self._saved_forward(indices, offsets, per_sample_weights, wanted, sizes)
+        else:
+            if is_being_saved(indices):
+                return self._saved_forward(indices, offsets, per_sample_weights, wanted, sizes)
+            if wanted is not None:
+                self._check_feature_flags(wanted)
+            blocks, size = self._blocks(sizes, offsets, None, None)
+            inputs = widened(indices), widened(offsets), blocks, size, wanted
+            return Lookup.apply(self.weights, per_sample_weights, None, self, *inputs, None, None)
+
+    def _saved_forward(
+        self,
+        indices: Tensor,
+        offsets: Tensor,
+        per_sample_weights: Tensor | None,
+        wanted: Tensor | None,
+        sizes: list[list[int]] | None,
+    ) -> Tensor:
+        return torch.ops.fbgemm._tbe_differentiable_lookup(
+            self.weights,
+            self._layout,
+            self._feature_dims,
+            int(self.pooling_mode),
+            self.bounds_check_mode_int,
+            self.bounds_check_warning,
+            self.output_dtype,
+            indices,
+            offsets,
+            per_sample_weights,
+            wanted,
+            flat_sizes(sizes, len(self._feature_dims)),
+            self._gradient_layout,
+        )
+
+    def _take_gradient(self, batch: Batch, gradient: Tensor, step: Tensor | None) -> Tensor:
+        arguments = self.weights, self._gradient_layout, *self._arguments(batch)
+        return ops._tbe_dense_gradient.default(*arguments, gradient)
+
+
+published_in("fbgemm_gpu.tbe.dense", DenseTableBatchedEmbeddingBagsCodegen)

@@ -1,0 +1,1 @@
+"""FBGEMM's inference module."""

@@ -1,0 +1,1 @@
+"""FBGEMM's key-value inference module."""

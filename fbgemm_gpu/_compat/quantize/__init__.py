@@ -1,0 +1,1 @@
+"""FBGEMM's casts and its codec for communication."""

@@ -1,0 +1,290 @@
+"""What users get in place of a table that is too large to be a tensor."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import astuple, dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from fbgemm_gpu._core.errors import ensure
+from fbgemm_gpu._storage.cached_store import CachedStore, chunks
+from fbgemm_gpu._storage.records import Field, FirstValues, as_bytes
+from fbgemm_gpu._storage.stores import Ids, MemoryStore, Records
+from fbgemm_gpu.ops._features import flat_integers, require_within
+from fbgemm_gpu.ops.cache.directory import leading_count
+
+_PICKLE_VERSION = 1
+
+
+def checked_ids(ids: Tensor, name: str, limit: int, first: int = 0) -> Ids:
+    """`limit` ids from `first` on are valid. Returns them counted from there."""
+    flat = flat_integers(ids.detach().cpu(), name)
+    require_within(flat, name, first, first + limit)
+    return (flat - first).numpy()
+
+
+def checked_rows(rows: Tensor, name: str, count: int, width: int, dtype: torch.dtype) -> Records:
+    ensure(
+        rows.shape == (count, width) and rows.is_floating_point() == dtype.is_floating_point,
+        f"{name} must be {dtype} of shape {[count, width]}, not {rows.dtype} of shape "
+        f"{list(rows.shape)}",
+    )
+    return as_bytes(rows.to(dtype))
+
+
+@dataclass
+class StoredTable:
+    """One field of one table. `listed` has the rows that it shows, if not all.
+
+    Users know row r by the id `base` + r, and the store by `first_id` + r.
+    """
+
+    source: Any  # a cache, a store or a snapshot
+    target: CachedStore | None
+    create: Callable[[Ids], Records]
+    field: Field
+    first_id: int
+    rows: int
+    dim: int
+    listed: Ids | None = None
+    is_readable: bool = True
+    base: int = 0
+
+    @property
+    def shape(self) -> list[int]:
+        return [self.rows if self.listed is None else len(self.listed), self.dim]
+
+    def rows_of(self, ids: Tensor, name: str) -> Ids:
+        return checked_ids(ids, name, self.rows, self.base)
+
+    def records_of(self, rows: Ids) -> Iterator[tuple[slice, Records]]:
+        ensure(
+            self.is_readable,
+            "reading a table on an SSD needs a snapshot: ask for it with no_snapshot=False",
+        )
+        for part in chunks(len(rows), self.source.size):
+            ids = rows[part] + self.first_id
+            records, found = self.source.read(ids)
+            records[~found] = self.create(ids[~found])
+            yield part, records
+
+    def read(self, rows: Ids) -> Tensor:
+        shape = (len(rows),) if self.field.is_rowwise else (len(rows), self.dim)
+        values = torch.empty(shape, dtype=self.field.dtype, device="cpu")
+        for part, records in self.records_of(rows):
+            values[part] = self.field.of(records, self.dim)
+        return values
+
+    def write(self, rows: Ids, values: Tensor) -> None:
+        ensure(self.target, "a table that was unpickled can only be read")
+        assert self.target
+        if self.field.is_rowwise:
+            values = values.reshape(-1, 1)
+        width = 1 if self.field.is_rowwise else self.dim
+        new = checked_rows(values, "weights", len(rows), width, self.field.dtype)
+        self.target.write(rows + self.first_id, new, self.field.start)
+
+    def _range(self, dim: int, start: int, length: int) -> Ids:
+        height = self.shape[0]
+        ensure(dim == 0, f"a stored table is cut along dimension 0, not {dim}")
+        ensure(
+            0 <= start <= start + length <= height,
+            f"start and length are {start} and {length}, but the table has {height} rows",
+        )
+        if self.listed is None:
+            return np.arange(start, start + length)
+        return self.listed[start : start + length]
+
+    def narrow(self, dim: int, start: int, length: int) -> Tensor:
+        return self.read(self._range(dim, start, length))
+
+    def set_range(self, dim: int, start: int, length: int, weights: Tensor) -> None:
+        self.write(self._range(dim, start, length), weights)
+
+    def packed(self) -> dict[str, Any]:
+        """The rows that were ever written, and what makes the others."""
+        assert isinstance(self.create, FirstValues)
+        ids = self.source.ids_between(self.first_id, self.first_id + self.rows)
+        readable = replace(self, is_readable=True)
+        return {
+            "format": _PICKLE_VERSION,
+            "extent": (self.first_id, self.rows, self.dim),
+            "first_values": astuple(self.create)[:4],
+            "ids": torch.from_numpy(ids),
+            "weights": readable.read(ids - self.first_id),
+            "listed": None if self.listed is None else torch.from_numpy(self.listed),
+            "base": self.base,
+        }
+
+    @classmethod
+    def unpacked(cls, state: dict[str, Any]) -> "StoredTable":
+        ensure(
+            state["format"] <= _PICKLE_VERSION,
+            f"the table was saved in format {state['format']}, but this release of fbgemm_gpu "
+            f"reads up to {_PICKLE_VERSION}: install a newer one",
+        )
+        seed, lower, upper, dtype = state["first_values"]
+        (first, rows, dim), field = state["extent"], Field(0, dtype, False)
+        store = MemoryStore(field.size(dim), {})
+        store.write(state["ids"].cpu().numpy(), as_bytes(state["weights"]))
+        create = FirstValues(seed, lower, upper, dtype, dim, store.size)
+        listed = None if state["listed"] is None else state["listed"].cpu().numpy()
+        return cls(store, None, create, field, first, rows, dim, listed, base=state.get("base", 0))
+
+
+class RowDatabase:
+    """A module's `ssd_db`: whole rows of the largest dimension, by stacked row number."""
+
+    def __init__(self, cache: CachedStore, field: Field, rows: int, dim: int) -> None:
+        self._cache = cache
+        self._table = StoredTable(cache.store, cache, cache.create, field, 0, rows, dim)
+
+    def _leading(self, indices: Tensor, rows: Tensor, count: Tensor) -> tuple[Ids, Tensor]:
+        size = leading_count(count, "count", min(indices.numel(), len(rows)))
+        ids = indices.flatten()[:size].cpu()
+        used = (ids >= 0).nonzero().flatten()
+        return checked_ids(ids[used], "indices", self._table.rows), used
+
+    def set(self, indices: Tensor, weights: Tensor, count: Tensor) -> None:
+        """Writes the first ``count[0]`` rows, skipping negative ids. Their states stay."""
+        ids, used = self._leading(indices, weights, count)
+        self._table.write(ids, weights[used])
+
+    def set_cuda(
+        self, indices: Tensor, weights: Tensor, count: Tensor, timestep: int, is_bwd: bool = False
+    ) -> None:
+        self.set(indices, weights, count)
+
+    def get(self, indices: Tensor, weights: Tensor, count: Tensor) -> None:
+        """Reads the first ``count[0]`` rows into `weights`: from the store, not from the cache."""
+        ids, used = self._leading(indices, weights, count)
+        ensure(
+            weights.shape[1:] == (self._table.dim,),
+            f"weights must have rows of {self._table.dim}, but has shape {list(weights.shape)}",
+        )
+        self._cache.settle()
+        weights[used] = self._table.read(ids).to(weights)
+
+    get_cuda = get
+
+    def flush(self) -> None:
+        """Commits the rows."""
+        self._cache.commit()
+
+
+class PartiallyMaterializedTensor:
+    """A stored table of shape [rows, dim], read and written a window at a time.
+
+    It passes for an `nn.Parameter`. Copies share the store, and a pickle holds the written rows.
+    """
+
+    device, layout = torch.device("cpu"), torch.strided
+    grad = grad_fn = None
+    is_leaf, is_quantized, is_mps, is_sparse = True, False, False, False
+
+    def __init__(self, wrapped: Any, is_virtual: bool = False) -> None:
+        self.wrapped, self.is_virtual, self.requires_grad = wrapped, is_virtual, False
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return nn.Parameter
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size(self.wrapped.shape)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.wrapped.field.dtype
+
+    def narrow(self, dim: int, start: int, length: int) -> Tensor:
+        """A copy of `length` rows. `dim` must be 0."""
+        return self.wrapped.narrow(dim, start, length)
+
+    def full_tensor(self) -> Tensor:
+        return self.narrow(0, 0, self.shape[0])
+
+    def get_weights_by_ids(self, ids: Tensor) -> Tensor:
+        return self.wrapped.read(self.wrapped.rows_of(ids, "ids"))
+
+    def set_weights_and_ids(self, weights: Tensor, ids: Tensor) -> None:
+        self.wrapped.write(self.wrapped.rows_of(ids, "ids"), weights)
+
+    def get_kvtensor_serializable_metadata(self) -> list[str]:
+        raise NotImplementedError(
+            "get_kvtensor_serializable_metadata describes FBGEMM's own files: pickle the table, "
+            "or use create_rocksdb_hard_link_snapshot()"
+        )
+
+    def isclose(
+        self, other: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+    ) -> Tensor:
+        return torch.isclose(self.full_tensor(), other, rtol, atol, equal_nan)
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+    def numel(self) -> int:
+        return self.shape.numel()
+
+    nelement = numel
+
+    def element_size(self) -> int:
+        return self.dtype.itemsize
+
+    def requires_grad_(self, requires_grad: bool = True) -> Any:
+        self.requires_grad = requires_grad
+        return self
+
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        return self
+
+    view = detach = to
+
+    def copy_(self, src: Any, non_blocking: bool = False) -> Any:
+        """Does nothing: a checkpoint's loader has written the rows through `wrapped` by now."""
+        if type(src) is not type(self):
+            warnings.warn(
+                "copy_ leaves a stored table as it is: write rows with set_weights_and_ids",
+                stacklevel=2,
+            )
+        return self
+
+    def is_floating_point(self) -> bool:
+        return True
+
+    def is_contiguous(self) -> bool:
+        return True
+
+    def is_pinned(self) -> bool:
+        return False
+
+    def is_meta(self, *args: Any, **kwargs: Any) -> bool:
+        return False
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
+        if function in (torch.narrow, torch.detach, torch.numel):
+            return getattr(args[0], function.__name__)(*args[1:], **kwargs or {})
+        ensure(
+            not (function.__name__.endswith("_") and type(args[0]) is cls),
+            f"{function.__name__} cannot write to a stored table: use set_weights_and_ids",
+        )
+        args, kwargs = tree_map_only(lambda x: type(x) is cls, cls.full_tensor, (args, kwargs))
+        return function(*args, **kwargs or {})
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return type(self)(self.wrapped, self.is_virtual).requires_grad_(self.requires_grad)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return type(self), (None, self.is_virtual), self.wrapped.packed()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.wrapped = StoredTable.unpacked(state)
+
+
+PartiallyMaterializedTensor.__module__ = "fbgemm_gpu.tbe.ssd.utils.partially_materialized_tensor"

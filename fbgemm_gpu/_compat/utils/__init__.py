@@ -1,0 +1,1 @@
+"""FBGEMM's helpers for filling, feeding and testing tables."""

@@ -1,0 +1,1 @@
+"""Tables, row sources, row optimizers and the step that joins them."""
