@@ -1,6 +1,6 @@
-foreach(name embedding gemm quantize)
+foreach(name embedding gemm quantize rowmap)
   add_executable(test_${name} test_${name}.cpp)
-  target_link_libraries(test_${name} PRIVATE fbgemm_cpu)
+  target_link_libraries(test_${name} PRIVATE fbgemm_cpu Threads::Threads)
   target_compile_options(test_${name} PRIVATE -O1 -Wall -Wextra -ffp-contract=off)
   add_test(NAME ${name} COMMAND test_${name})
 endforeach()

@@ -1,0 +1,168 @@
+// The ways to read a row map.
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+
+#include "fbgemm_cpu/error.h"
+#include "rowmap/index.h"
+#include "rowmap/map_lock.h"
+#include "runtime/parallel.h"
+#include "runtime/scratch.h"
+
+namespace fbgemm_cpu {
+namespace {
+
+// Calls body(block, first, count) as each block of ids gets its slots. Returns how many are 0.
+template <class Body>
+int64_t find_in_blocks(const RowIndex& index, Integers ids, int32_t* slots, const Body& body) {
+  const auto find = FBGEMM_DISPATCH_FOR(ids.size, find_slots);
+  const int64_t blocks = divide_up(ids.size, kFindBlock);
+  std::atomic<int64_t> absent = 0;
+  parallel_tasks(blocks, blocks > 2 ? thread_count() : 1, [&](int64_t block) {
+    const int64_t first = block * kFindBlock, count = std::min(kFindBlock, ids.size - first);
+    const Scratch<int64_t> widened(ids.is_64_bit ? 0 : count);
+    if (!ids.is_64_bit)
+      std::copy_n(static_cast<const int32_t*>(ids.data) + first, count, &widened[0]);
+    const int64_t* own =
+        ids.is_64_bit ? static_cast<const int64_t*>(ids.data) + first : widened.data();
+    if (const int64_t more = find(index, own, count, slots + first)) absent += more;
+    body(block, first, count);
+  });
+  return absent;
+}
+
+std::atomic_ref<int64_t> usage_in(const RowIndex& index, int32_t slot) {
+  return std::atomic_ref(index.headers[slot].usage);
+}
+
+// Lists the slots whose usage is due for a change, and changes it. Threads may race on a row, as
+// each makes the same change. The others are only read, so that hot rows stay in every cache.
+template <class IsDue, class Changed>
+int64_t change_usage(const RowIndex& index, const int32_t* slots, int64_t count, int32_t* due,
+                     IsDue is_due, Changed changed) {
+  int64_t listed = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    due[listed] = slots[i];
+    listed += is_due(usage_in(index, slots[i]).load(std::memory_order_relaxed)) & (slots[i] != 0);
+  }
+  for (int64_t i = 0; i < listed; ++i) {
+    const auto usage = usage_in(index, due[i]);
+    usage.store(changed(usage.load(std::memory_order_relaxed)), std::memory_order_relaxed);
+  }
+  return listed;
+}
+
+}  // namespace
+
+RowIndex index_of(std::span<RowMap::Array* const> arrays) {
+  require(arrays.size() >= 2, "a map has an index and headers, but this has ", arrays.size(),
+          " arrays");
+  require(arrays[0]->item_bytes() == sizeof(Bucket) &&
+              arrays[1]->item_bytes() == sizeof(RowMap::Header),
+          "a map's buckets have 64 bytes and its headers 16, not ", arrays[0]->item_bytes(),
+          " and ", arrays[1]->item_bytes());
+  const auto items = [](const RowMap::Array* array) -> uint64_t {
+    require(array->item_bytes() > 0 && std::ssize(array->bytes()) >= array->item_bytes(),
+            "an array of the map is empty");
+    return std::min<uint64_t>(array->bytes().size() / array->item_bytes(), INT32_MAX);
+  };
+  uint64_t capacity = INT32_MAX;
+  for (const RowMap::Array* array : arrays.subspan(1)) capacity = std::min(capacity, items(array));
+  return {reinterpret_cast<Bucket*>(arrays[0]->bytes().data()), items(arrays[0]),
+          reinterpret_cast<RowMap::Header*>(arrays[1]->bytes().data()), capacity};
+}
+
+RowMap::RowMap(Counts& counts, std::span<Array* const> arrays) : counts_(counts), arrays_(arrays) {}
+
+void RowMap::require_record_bytes(int64_t given) const {
+  int64_t bytes = 0;
+  for (size_t i = 2; i < arrays_.size(); ++i) bytes += arrays_[i]->item_bytes();
+  require(given >= 0 && given <= bytes, "the records have ", given, " bytes, but the map's have ",
+          bytes);
+}
+
+int64_t RowMap::find(Integers ids, int32_t* slots, int64_t time, bool counts) const {
+  require(time >= -1 && time <= UINT32_MAX, "time is ", time, ", outside [-1, 2^32)");
+  require(time >= 0 || !counts, "rows are counted only with a time");
+  const RowIndex index = index_of(arrays_);
+  if (time < 0) return find_in_blocks(index, ids, slots, [](auto...) {});
+  const Scratch<int32_t> due(ids.size);
+  if (!counts) {
+    return find_in_blocks(index, ids, slots, [&](int64_t, int64_t first, int64_t count) {
+      change_usage(
+          index, slots + first, count, &due[first],
+          [=](int64_t usage) { return uint32_t(usage) != time; },
+          [=](int64_t usage) { return (usage & ~int64_t{UINT32_MAX}) | time; });
+    });
+  }
+
+  // The count's sign marks a row as counted, until all ids have been seen.
+  const int64_t blocks = divide_up(ids.size, kFindBlock);
+  const Scratch<int64_t> listed(blocks);
+  const auto counted = [=](int64_t usage) {
+    const float uses = std::bit_cast<float>(uint32_t(usage >> 32) & INT32_MAX) + (usage >= 0);
+    return int64_t(uint64_t{std::bit_cast<uint32_t>(uses)} << 32 | time) | INT64_MIN;
+  };
+  const int64_t absent =
+      find_in_blocks(index, ids, slots, [&](int64_t block, int64_t first, int64_t count) {
+        const auto is_due = [](int64_t usage) { return usage >= 0; };
+        listed[block] = change_usage(index, slots + first, count, &due[first], is_due, counted);
+      });
+  parallel_tasks(blocks, blocks > 8 ? thread_count() : 1, [&](int64_t block) {
+    for (const int32_t slot : std::span(&due[block * kFindBlock], listed[block])) {
+      const auto usage = usage_in(index, slot);
+      usage.store(usage.load(std::memory_order_relaxed) & INT64_MAX, std::memory_order_relaxed);
+    }
+  });
+  return absent;
+}
+
+void RowMap::list_absent(const int32_t* slots, std::span<int64_t> positions) {
+  for (size_t i = 0, listed = 0; listed < positions.size(); ++i) {
+    positions[listed] = i;
+    listed += slots[i] == 0;
+  }
+}
+
+void RowMap::read(Integers ids, int64_t* usage, uint8_t* records, int64_t record_bytes) const {
+  const MapLock lock(&counts_, MapLock::reader);
+  const RowIndex index = index_of(arrays_);
+  const Scratch<int32_t> slots(ids.size);
+  require_record_bytes(record_bytes);
+  find_in_blocks(index, ids, slots.data(), [&](int64_t, int64_t first, int64_t count) {
+    const int64_t end = first + count;
+    for (int64_t i = first; i < end; ++i) usage[i] = index.headers[slots[i]].usage;
+    int64_t column = 0;
+    for (const Array* plane : arrays_.subspan(2)) {
+      const uint8_t* items = plane->bytes().data();
+      const int64_t size = plane->item_bytes();
+      const int64_t wanted = std::min(size, record_bytes - column);
+      for (int64_t i = first; i < end && wanted > 0; ++i) {
+        __builtin_prefetch(items + slots[std::min(i + 16, end - 1)] * size);
+        std::memcpy(records + i * record_bytes + column, items + slots[i] * size, wanted);
+      }
+      column += size;
+    }
+  });
+}
+
+void RowMap::lookup(const Batch& batch, FloatArray output) const {
+  const MapLock lock(&counts_, MapLock::reader);
+  const RowIndex index = index_of(arrays_);
+  require(arrays_.size() > 2, "the map has no plane of rows");
+  const Scratch<Feature> features(batch.features.size());
+  for (size_t i = 0; i < batch.features.size(); ++i) {
+    features[i] = batch.features[i];
+    features[i].offset = 0;
+    features[i].rows = index.capacity;
+    features[i].stride = arrays_[2]->item_bytes();
+  }
+  const Scratch<int32_t> slots(batch.indices.size);
+  find_in_blocks(index, batch.indices, slots.data(), [](auto...) {});
+  Batch located = batch;
+  located.features = {features.data(), batch.features.size()};
+  located.indices = {slots.data(), batch.indices.size, false};
+  fbgemm_cpu::lookup(arrays_[2]->bytes(), located, output);
+}
+
+}  // namespace fbgemm_cpu

@@ -1,0 +1,96 @@
+"""The native map from raw ids to rows. Each change to it is one call, which nothing can split."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from fbgemm_gpu.ops.rowmap._index import FREE, LAST_SLOT, REMOVALS, ROWS
+
+ops = torch.ops.fbgemm
+# Larger temporary arrays would stay in the heap, and count against the process's memory.
+_CHUNK_BYTES = 1 << 20
+NO_IDS = torch.zeros(0, dtype=torch.int64, device="cpu")
+_NO_RECORDS = torch.zeros(0, 0, dtype=torch.uint8, device="cpu")
+
+
+def chunks(count: int, record_bytes: int) -> Iterator[slice]:
+    step = max(_CHUNK_BYTES // record_bytes, 1)
+    return (slice(first, min(first + step, count)) for first in range(0, count, step))
+
+
+@torch.inference_mode(False)
+def empty_map(plane_bytes: list[int]) -> list[Tensor]:
+    """The tensors that the operators `_rowmap_*` take."""
+    counts = NO_IDS.new_zeros(4)
+    index, headers = counts.new_zeros(1, 16, dtype=torch.int32), counts.new_tensor([[0, FREE]])
+    return [counts, index, headers, *(_NO_RECORDS.new_zeros(1, size) for size in plane_bytes)]
+
+
+def times_of(usage: Tensor) -> Tensor:
+    return usage & 0xFFFFFFFF
+
+
+def uses_of(usage: Tensor) -> Tensor:
+    """A view of the FP32 counts in the high halves."""
+    return usage[:, None].view(torch.float32)[:, 1]
+
+
+class RowMap:
+    """A slot has an id, an int64 of usage, and an item in each plane. Slot 0 is no row.
+
+    The tensors grow in place, so a view of one is good only until the next write.
+    """
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self.tensors, self.planes = tensors, tensors[3:]
+        self._counts = tensors[0].numpy().data  # far quicker to read than a tensor
+
+    def __len__(self) -> int:
+        return self._counts[ROWS]
+
+    @property
+    def removals(self) -> int:
+        """Rows keep their slots for as long as this stays the same."""
+        return self._counts[REMOVALS]
+
+    @property
+    def end(self) -> int:
+        """The first slot past those that were ever used."""
+        return self._counts[LAST_SLOT] + 1
+
+    @property
+    def usage(self) -> Tensor:
+        """A view, by slot."""
+        return self.tensors[2][:, 1]
+
+    def listed(self, slots: slice = slice(None)) -> tuple[Tensor, Tensor]:
+        """Copies of the ids and the usage of the rows in those slots."""
+        headers = self.tensors[2].numpy()[: self.end][slots]
+        is_taken = headers[:, 1] != FREE
+        return torch.from_numpy(headers[:, 0][is_taken]), torch.from_numpy(headers[:, 1][is_taken])
+
+    def find(self, ids: Tensor, time: int = -1, counts: bool = False) -> tuple[Tensor, Tensor]:
+        """Each id's slot, and the positions of those that have none. It may stamp their usage."""
+        return ops._rowmap_find.default(self.tensors, ids, time, counts)
+
+    def read(self, ids: Tensor, record_bytes: int) -> tuple[Tensor, Tensor]:
+        """Each id's usage, or FREE, and the start of its record."""
+        return ops._rowmap_read.default(self.tensors, ids, record_bytes)
+
+    def write(
+        self,
+        ids: Tensor,
+        usage: Tensor | int = 0,
+        records: Tensor | None = None,
+        removed: Tensor = NO_IDS,
+        clears: bool = False,
+        spare_slots: int = 0,
+    ) -> None:
+        """Zeros complete a short record."""
+        usage = usage if isinstance(usage, Tensor) else NO_IDS.new_tensor([usage])
+        records = _NO_RECORDS.new_empty(len(ids), 0) if records is None else records
+        ops._rowmap_write.default(self.tensors, ids, usage, records, removed, clears, spare_slots)
+
+    def remove(self, ids: Tensor) -> None:
+        self.write(NO_IDS, removed=ids)

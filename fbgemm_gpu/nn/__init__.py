@@ -1,0 +1,1 @@
+"""Embedding modules for models written in plain PyTorch."""

@@ -1,0 +1,80 @@
+import torch
+
+from fbgemm_gpu.ops.rowmap.rows import write
+from fbgemm_gpu.ops.tbe._layout import Feature, RowFormat, as_layout
+from tests.cases import Case, cases
+
+OURS = "FBGEMM has no such operator"
+NONE = torch.zeros(0, dtype=torch.int64)
+
+
+def any_ids(count):
+    extremes = torch.tensor([0, -1, 2**63 - 1, -(2**63)])
+    return torch.cat([extremes, torch.randint(-(2**63), 2**63 - 1, (count,))])[:count]
+
+
+def used_map(count, sizes=(8, 3), spare_slots=0):
+    """A map that has had rows removed, and the ids that it has held."""
+    map = [torch.zeros(4).long(), torch.zeros(1, 16).int(), torch.tensor([[0, -(2**63)]])]
+    map += [torch.zeros(1, size, dtype=torch.uint8) for size in sizes]
+    ids, records = any_ids(count), torch.randint(60, (count, sum(sizes)), dtype=torch.uint8)
+    write(map, ids, torch.tensor([7]), records, NONE, False, 0)
+    write(map, NONE, NONE, records[:0], ids[4::3], False, spare_slots)
+    return map, ids
+
+
+def case(map, *others, terms=0):
+    """Only a sound map has one right answer."""
+
+    def is_defined(given, *_):
+        return len(given) == len(map) and all(a.equal(b) for a, b in zip(given, map, strict=True))
+
+    return Case(map, *others, terms=terms, peer=OURS, is_defined=is_defined)
+
+
+def some_of(ids, count):
+    return torch.cat([ids, any_ids(9)])[torch.randint(len(ids) + 9, (count,))]
+
+
+@cases("_rowmap_find")
+def _():
+    for rows, count in (30, 20), (0, 3), (5, 0), (900, 20_000):
+        map, ids = used_map(rows)
+        for time, counts in (-1, False), (2**32 - 1, False), (7, True):
+            yield case(map, some_of(ids, count), time, counts)
+    yield case(map, torch.tensor([0, -1, 5], dtype=torch.int32), 0, True)
+
+
+@cases("_rowmap_read")
+def _():
+    for rows, count, size in (30, 20, 11), (0, 3, 0), (5, 0, 8), (900, 7000, 9):
+        map, ids = used_map(rows)
+        yield case(map, some_of(ids, count), size)
+
+
+@cases("_rowmap_write")
+def _():
+    # These have room, as PyTorch's checks cannot follow growth. tests/storage compares that.
+    for rows, count, size, clears in (40, 6, 11, 0), (40, 9, 5, 1), (9, 0, 0, 0), (900, 200, 8, 0):
+        map, ids = used_map(rows, spare_slots=3)
+        records = torch.randint(256, (count, size), dtype=torch.uint8)
+        usage = torch.randint(2**62, (1 if clears else count,))
+        yield case(map, some_of(ids, count), usage, records, some_of(ids, 7), bool(clears), 2)
+
+
+@cases("_rowmap_lookup")
+def _():
+    map, ids = used_map(50, (16,))
+    features = [Feature(0, 0, 0, 4, 16, RowFormat.FP32), Feature(1, 0, 0, 4, 8, RowFormat.FP16)]
+    layout, offsets = as_layout(features), torch.tensor([0, 3, 3, 8, 12])
+    yield case(map, layout, some_of(ids, 12), offsets, None, 0, 8, 0, terms=5)
+    yield case(map, layout, some_of(ids, 12), offsets, torch.rand(12), 1, 8, 1, terms=5)
+    yield case(map, layout, some_of(ids, 12), offsets, None, 2, 4, 0)
+    yield case(map, layout, NONE, offsets * 0, None, 0, 8, 5)
+
+
+@cases("_count_sightings")
+def _():
+    for lines, ids, count in (4, 9, 40), (1, 50, 300), (2, 1, 300), (1, 1, 0):
+        sighted = any_ids(ids)[torch.randint(ids, (count,))]
+        yield Case(torch.zeros(lines, 64, dtype=torch.uint8), sighted, peer=OURS)
