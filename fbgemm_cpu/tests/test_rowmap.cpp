@@ -76,6 +76,10 @@ void refuses_bad_deltas() {
     CHECK(refuses("delta", [&] { Delta(std::span(first).first(size)); }));
   }
   CHECK(rows_of(table, {5})[0] == 1 && table.position().mark == 1);
+  const int32_t ids[] = {5, 6};
+  int32_t slots[2];
+  const auto* rows = reinterpret_cast<const float*>(table.locate({ids, 2, false}, slots).data());
+  CHECK(rows[slots[0]] == 1 && rows[slots[1]] == 0);
 }
 
 void lookups_see_one_version() {

@@ -98,7 +98,7 @@ void move_bytes(std::span<uint8_t> from, std::span<uint8_t> to);
 void count_sightings(std::span<uint8_t> sketch, std::span<const int64_t> ids, uint8_t* sightings);
 
 /// A table that is served by raw id, and kept up to date by deltas. An unknown id reads as zeros.
-/// Any threads may call any of its functions at once.
+/// Threads may look up and apply at once.
 class GrowingTable {
  public:
   /// An empty table.
@@ -111,6 +111,10 @@ class GrowingTable {
 
   /// As fbgemm_cpu::lookup(), with ids for indices. Each feature of `batch` must be feature().
   void lookup(const Batch& batch, FloatArray output) const;
+
+  /// Writes each id's slot, and returns the rows, `feature().stride` bytes for each slot. It takes
+  /// no lock: the caller must hold apply() off for as long as it uses them.
+  std::span<const uint8_t> locate(Integers ids, int32_t* slots) const;
 
   /// The layout of its rows.
   const Feature& feature() const;

@@ -84,6 +84,11 @@ void GrowingTable::lookup(const Batch& batch, FloatArray output) const {
   state_->map.lookup(batch, output);
 }
 
+std::span<const uint8_t> GrowingTable::locate(Integers ids, int32_t* slots) const {
+  state_->map.find(ids, slots);
+  return state_->rows.bytes();
+}
+
 const Feature& GrowingTable::feature() const { return state_->feature; }
 
 int64_t GrowingTable::rows() const {
