@@ -15,7 +15,7 @@ file(GLOB bindings CONFIGURE_DEPENDS fbgemm_gpu/csrc/*.cpp)
 if(FBGEMM_INFERENCE_ONLY)
   list(FILTER bindings EXCLUDE REGEX "/tbe_training.cpp$")
 endif()
-add_library(fbgemm_ops MODULE ${bindings} ${FBGEMM_CPU_OBJECTS})
+add_library(fbgemm_ops SHARED ${bindings} ${FBGEMM_CPU_OBJECTS})
 target_include_directories(fbgemm_ops SYSTEM PRIVATE "${TORCH_FOLDER}/include")
 target_compile_definitions(fbgemm_ops PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
 set_source_files_properties(fbgemm_gpu/csrc/probes.cpp PROPERTIES INCLUDE_DIRECTORIES
@@ -31,21 +31,34 @@ target_link_libraries(fbgemm_ops PRIVATE fbgemm_cpu_settings "${TORCH_CPU}")
 # `import torch` has loaded its libraries already, so no path to them is recorded.
 set_target_properties(fbgemm_ops PROPERTIES SKIP_BUILD_RPATH ON VISIBILITY_INLINES_HIDDEN ON)
 
-# TorchScript classes need torch's own ABI, so they are a library apart, for this release alone.
-option(FBGEMM_SCRIPT_CLASSES "Build torch.classes.fbgemm" ON)
+# What needs torch's own ABI is a library apart, for this release alone.
+option(FBGEMM_SCRIPT_CLASSES "Build torch.classes.fbgemm, and the library for libtorch" ON)
 if(FBGEMM_SCRIPT_CLASSES AND EXISTS "${TORCH_FOLDER}/include/torch/custom_class.h")
   file(STRINGS "${TORCH_FOLDER}/version.py" version_line REGEX "^__version__")
   string(REGEX MATCH "[0-9][0-9a-z.]*" torch_release "${version_line}")
   find_library(C10 c10 PATHS "${TORCH_FOLDER}/lib" NO_DEFAULT_PATH REQUIRED)
-  add_library(fbgemm_classes MODULE fbgemm_gpu/csrc/classes/classes.cpp
-                                    fbgemm_gpu/csrc/classes/shortcut.cpp)
-  target_include_directories(fbgemm_classes SYSTEM PRIVATE "${TORCH_FOLDER}/include")
+  file(GLOB classes CONFIGURE_DEPENDS fbgemm_gpu/csrc/classes/*.cpp fbgemm_gpu/csrc/aten/*.cpp)
+  add_library(fbgemm_classes SHARED ${classes})
+  fbgemm_join_folders(fbgemm_classes ${classes})
+  target_include_directories(fbgemm_classes PRIVATE fbgemm_cpu/include)
   target_compile_definitions(fbgemm_classes PRIVATE AT_PER_OPERATOR_HEADERS
                                                     FBGEMM_TORCH_RELEASE="${torch_release}")
-  target_compile_features(fbgemm_classes PRIVATE cxx_std_20)
-  target_compile_options(fbgemm_classes PRIVATE -O1 -Wall -Wextra)
   target_link_libraries(fbgemm_classes PRIVATE "${TORCH_CPU}" "${C10}")
-  # One unit reads torch's headers once.
-  set_target_properties(fbgemm_classes PROPERTIES SKIP_BUILD_RPATH ON VISIBILITY_INLINES_HIDDEN ON
-                                                  UNITY_BUILD ON)
+
+  # The schemas are declared in Python. tests/deploy/test_registry.py writes them to this file.
+  set(schema_file ${PROJECT_SOURCE_DIR}/fbgemm_gpu/csrc/libtorch/schemas.txt)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${schema_file})
+  file(READ ${schema_file} schemas)
+  file(CONFIGURE OUTPUT generated/schemas.inc CONTENT [[R"schemas(@schemas@)schemas"]] @ONLY)
+  add_library(fbgemm_libtorch SHARED fbgemm_gpu/csrc/libtorch/loader.cpp)
+  target_include_directories(fbgemm_libtorch PRIVATE ${PROJECT_BINARY_DIR}/generated)
+  target_link_libraries(fbgemm_libtorch PRIVATE fbgemm_ops fbgemm_classes "${TORCH_CPU}")
+  target_link_options(fbgemm_libtorch PRIVATE "LINKER:-rpath,$ORIGIN")
+
+  foreach(library fbgemm_classes fbgemm_libtorch)
+    target_include_directories(${library} SYSTEM PRIVATE "${TORCH_FOLDER}/include")
+    target_compile_features(${library} PRIVATE cxx_std_20)
+    target_compile_options(${library} PRIVATE -O1 -Wall -Wextra -Wno-maybe-uninitialized)
+    set_target_properties(${library} PROPERTIES SKIP_BUILD_RPATH ON VISIBILITY_INLINES_HIDDEN ON)
+  endforeach()
 endif()

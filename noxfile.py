@@ -208,6 +208,13 @@ def cpp(session: nox.Session) -> None:
 
 
 @nox.session
+def libtorch(session: nox.Session) -> None:
+    """Run scripted and AOTInductor programs in a C++ program. Arguments go to pytest."""
+    set_up(session)
+    session.run(PYTHON, "-m", "pytest", "-q", "tests/libtorch/test_programs.py", *session.posargs)
+
+
+@nox.session
 def arm(session: nox.Session) -> None:
     """Run the C++ tests on emulated NEON. Needs g++-aarch64-linux-gnu and qemu-user."""
     toolchain = ROOT / "fbgemm_cpu" / "cmake" / "aarch64-qemu.cmake"

@@ -51,6 +51,7 @@ tests:
       site_packages:
         - fbgemm_cpu/__init__.py
         - fbgemm_gpu/libfbgemm_classes.so
+        - fbgemm_gpu/libfbgemm_libtorch.so
         - fbgemm_gpu/libfbgemm_ops.so
 
 about:

@@ -98,6 +98,11 @@ def _load() -> Any:
     return library
 
 
+if hasattr(torch.ops.fbgemm, "bounds_check_indices"):
+    raise ImportError(
+        "another library has registered torch.ops.fbgemm. Load neither libfbgemm_libtorch.so "
+        "nor FBGEMM's own libraries before this import."
+    )
 _library = _load()
 IS_LOADED = not isinstance(_library, _NoLibrary)
 

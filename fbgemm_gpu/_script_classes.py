@@ -1,7 +1,7 @@
 """Loads the library of ``torch.classes.fbgemm``, if it was built for this release of PyTorch.
 
 Only FBGEMM's archives and TorchRec's ``register_fake_classes`` need the classes. The library also
-saves small calls of differentiable operators a few microseconds.
+keeps CPU calls out of Python: it has the kernels of `csrc/aten`, and short cuts around autograd.
 """
 
 import ctypes
@@ -37,6 +37,8 @@ def _load(path: Path) -> str | None:
 _PATH = Path(__file__).with_name("libfbgemm_classes.so")
 WHY_MISSING = _load(_PATH) if _native.IS_LOADED else "no native library is in use"
 _library = None if WHY_MISSING else ctypes.CDLL(str(_PATH))
+if _library:
+    _library.fbgemm_register_kernels()
 
 
 def add_autograd_shortcut(operator: str) -> None:

@@ -64,6 +64,8 @@ def pytest_runtest_setup(item):
 def pytest_ignore_collect(collection_path, config):
     if collection_path.name == "triton" and config.getoption("device") == "cpu":
         return True
+    if collection_path.name == "libtorch":  # `nox -s libtorch` names its file
+        return True
     return (collection_path.name == "parity" and not config.getoption("peer")) or None
 
 

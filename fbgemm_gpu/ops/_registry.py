@@ -62,7 +62,10 @@ def _protect_lists(name: str, schema: str) -> None:
 def _declare(schemas: tuple[str, ...], key: str) -> Callable[[Function], Function]:
     def decorate(function: Function) -> Function:
         for schema in schemas:
-            name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+            # Some of FBGEMM's schemas hide their writes, and TorchScript would drop such a call.
+            hides = schema.endswith("-> ()") and "!" not in schema
+            analysis, tags = "CONSERVATIVE" if hides else "", (torch.Tag.pt2_compliant_tag,)
+            name = _library.define(schema, analysis, tags=tags)
             plain = _naming_errors(name, function)
             _library.impl(name, plain, key)
             _protect_lists(name, schema)

@@ -66,7 +66,7 @@ def embedding_bag_rowwise_prune(
     scores = indicator.flatten().double()
     kept = (scores.abs() if abs else scores) > threshold
     pruned_later = (~kept).flip(0).cumsum(0).flip(0)
-    kept |= pruned_later <= min_num_rows - kept.sum()
+    kept |= pruned_later <= max(min_num_rows, 0) - kept.sum()
     return weight[kept], torch.where(kept, kept.cumsum(0) - 1, PRUNED).to(compressed_indices_dtype)
 
 

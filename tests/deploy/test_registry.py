@@ -15,7 +15,7 @@ from fbgemm_gpu.ops._registry import HELPERS
 from tests.cases import cases_of
 from tests.support import NAMES, op
 
-SNAPSHOT = Path(__file__).with_name("schemas.txt")
+SNAPSHOT = Path(__file__).parents[2] / "fbgemm_gpu/csrc/libtorch/schemas.txt"
 REGISTERED = sorted(
     name.removeprefix("fbgemm::")
     for name in torch._C._dispatch_get_all_op_names()

@@ -1,11 +1,13 @@
 """Modules that the peer scripts and saves. They hold its code, so none is kept as a fixture."""
 
 import io
+import subprocess
+import sys
 
 import pytest
 import torch
 
-from fbgemm_gpu._script_classes import WHY_MISSING
+from fbgemm_gpu._script_classes import _PATH, WHY_MISSING
 
 pytestmark = pytest.mark.skipif(WHY_MISSING is not None, reason="no script classes")
 
@@ -63,3 +65,16 @@ def test_an_archive_of_the_peer_gives_its_output_and_saves_again(name, peer):
         for _ in range(3):  # TorchScript optimizes after the first calls
             torch.testing.assert_close(module(*batch), expected)
         torch.testing.assert_close([v for v, _ in module.split_embedding_weights()], tables)
+
+
+def test_the_library_for_libtorch_is_all_that_the_archives_need(peer, tmp_path):
+    saved = [peer.call(script_and_run, **options)[:3] for options in CONFIGURATIONS.values()]
+    torch.save(saved, tmp_path / "saved.pt")
+    script = """if True:
+        import io, sys, torch
+        torch.ops.load_library(sys.argv[1])
+        for archive, batch, expected in torch.load(sys.argv[2], weights_only=False):
+            torch.testing.assert_close(torch.jit.load(io.BytesIO(archive))(*batch), expected)
+    """
+    library = _PATH.with_name("libfbgemm_libtorch.so")
+    subprocess.run([sys.executable, "-c", script, library, tmp_path / "saved.pt"], check=True)

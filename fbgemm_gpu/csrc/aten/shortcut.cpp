@@ -1,6 +1,5 @@
 // Gradients and composites are declared in Python, and going through Python costs more than a small
-// operator does. These kernels go around it where they can, which the stable ABI gives no way to
-// do.
+// operator does. These kernels go around it where they can, which the stable ABI cannot.
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/GradMode.h>
@@ -16,6 +15,12 @@ bool requires_grad(const c10::IValue& value) {
   return value.isList() && std::ranges::any_of(value.toListRef(), requires_grad);
 }
 
+bool has_tangent(const c10::IValue& value) {
+  if (!value.isTensor())
+    return value.isList() && std::ranges::any_of(value.toListRef(), has_tangent);
+  return value.toTensor().defined() && value.toTensor()._fw_grad(0).defined();
+}
+
 // A kernel in Python serves every autograd key but the CPU's, so any other leads to it.
 c10::DispatchKeySet toward_python(c10::DispatchKeySet keys) {
   return (keys & c10::after_autograd_keyset).add(c10::DispatchKey::AutogradOther);
@@ -24,7 +29,9 @@ c10::DispatchKeySet toward_python(c10::DispatchKeySet keys) {
 void skip_or_record(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                     torch::jit::Stack* stack) {
   const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
-  const bool records = c10::GradMode::is_enabled() && std::ranges::any_of(arguments, requires_grad);
+  const bool records =
+      (c10::GradMode::is_enabled() && std::ranges::any_of(arguments, requires_grad)) ||
+      std::ranges::any_of(arguments, has_tangent);
   op.redispatchBoxed(records ? toward_python(keys) : keys & c10::after_autograd_keyset, stack);
 }
 
