@@ -43,6 +43,22 @@ def first_seed(name: str) -> int:
     return (torch.initial_seed() + (zlib.crc32(name.encode()) << 31)) % 2**63
 
 
+def directory_for(directories: str | os.PathLike[str], name: str, must_exist: bool = False) -> Path:
+    """Commas part several directories: that which has the store, or else one chosen by its name."""
+    text = os.fspath(directories)
+    listed = [Path(own).expanduser().absolute() for own in text.split(",") if own or not text]
+    for parent in (*listed, Path(text).expanduser().absolute()):
+        if (parent / "store.json").exists() and (parent / "lock").exists():
+            raise StorageError(
+                f"{parent} is a store's own folder: give the directory that holds it"
+            )
+        if (parent / name).exists():
+            return parent
+    if must_exist or not listed:
+        raise StorageError(f"there is no store {name} in {text}")
+    return listed[zlib.crc32(name.encode()) % len(listed)]
+
+
 def open_on_disk(
     directory: str | os.PathLike[str],
     name: str,
@@ -52,9 +68,7 @@ def open_on_disk(
     tuning: Tuning,
     is_temporary: bool,
 ) -> RocksStore:
-    parent = Path(directory).expanduser().absolute()
-    if (parent / "store.json").exists() and (parent / "lock").exists():
-        raise StorageError(f"{parent} is a store's own folder: give the directory that holds it")
+    parent = directory_for(directory, name)
     if is_temporary:
         parent.mkdir(parents=True, exist_ok=True)
         parent = Path(tempfile.mkdtemp(dir=parent))

@@ -1,23 +1,27 @@
 """Records in RocksDB, each under the eight big-endian bytes of its id."""
 
+import ctypes
 import os
 import shutil
+import time
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fbgemm_gpu._storage.folder import Folder
+from fbgemm_gpu._storage.folder import Commit, Folder
 from fbgemm_gpu._storage.stores import Ids, Mask, Records, StorageError
 
 # Each row of a call is a Python object for a moment, so calls are kept to this many.
 _CHUNK = 2048
 # Larger or more memtables are no faster, and count against the process's memory.
 _LARGEST_MEMTABLE, _MOST_MEMTABLES = 16 << 20, 3
+_FEW_FILES = 16
+_DATABASES: "weakref.WeakSet[_Database]" = weakref.WeakSet()
 
 
 class Tuning(NamedTuple):
@@ -38,7 +42,11 @@ def _rocksdict() -> Any:
     return rocksdict
 
 
-def _options(tuning: Tuning) -> Any:
+def _most_open_files() -> int:
+    return max(os.sysconf("SC_OPEN_MAX") // 16, 32)  # a process may have several stores
+
+
+def _options(tuning: Tuning, open_files: int) -> Any:
     rocksdict = _rocksdict()
     options, blocks = rocksdict.Options(raw_mode=True), rocksdict.BlockBasedOptions()
     blocks.set_bloom_filter(10, False)  # most reads of a young table find nothing
@@ -51,6 +59,8 @@ def _options(tuning: Tuning) -> Any:
     options.set_memtable_prefix_bloom_ratio(0.02)
     options.set_memtable_whole_key_filtering(True)
     options.set_level_zero_file_num_compaction_trigger(tuning.files_per_compaction)
+    options.set_max_open_files(open_files)
+    options.set_table_cache_num_shard_bits(0)  # or each of 64 shards could keep a file open
     if tuning.rate_limit_mbps:
         options.set_ratelimiter(tuning.rate_limit_mbps << 20, 100_000, 10)
     return options
@@ -74,11 +84,52 @@ def _explained(path: Path, action: str) -> Iterator[None]:
         ) from error
 
 
-def _discard(database: Any, path: Path, owner: int) -> None:
+class _Database:
+    """RocksDB on a working copy, which goes when it does."""
+
+    owner = 0  # the process that has started RocksDB's threads
+
+    def __init__(self, folder: Folder, commit: Commit, tuning: Tuning, is_writable: bool) -> None:
+        rocksdict, most = _rocksdict(), _most_open_files()
+        # A snapshot with all of its files open outlives its store's folder.
+        holds_all = not is_writable and len(commit.head["files"]) <= most
+        options = _options(tuning, -1 if holds_all else most)
+        access = rocksdict.AccessType.read_write if is_writable else rocksdict.AccessType.read_only
+        _Database.owner = os.getpid()
+        with _explained(folder.path, "opened"):
+            copy = folder.working_copy(commit)
+            # Unless the family is named, a reopened one has no bloom filter and no block cache.
+            self.rows = rocksdict.Rdict(str(copy), options, {"default": options}, access())
+        self.discard = weakref.finalize(self, _discard, self.rows, copy, os.getpid())
+        self.discard.atexit = not is_writable  # its store commits first
+        _DATABASES.add(self)
+
+
+def _discard(rows: Any, path: Path, owner: int) -> None:
     if os.getpid() == owner:
         with suppress(Exception):  # nothing in a working copy is worth an error
-            database.close()
+            rows.close()
         shutil.rmtree(path, ignore_errors=True)
+
+
+def _disown() -> None:
+    """A forked child has none of RocksDB's threads, so it must never run what waits for them."""
+    for database in _DATABASES:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(database.rows))
+    if _Database.owner and hasattr(library := ctypes.CDLL(None), "on_exit"):
+        library.on_exit(library._exit, None)  # after Python's cleanup, and before RocksDB's
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown)
+
+
+def require_own_process() -> None:
+    if _Database.owner not in (0, os.getpid()):
+        raise StorageError(
+            "a forked process cannot use a store on disk once its parent has, as RocksDB's threads "
+            "stay behind: start it with the method spawn or forkserver"
+        )
 
 
 class RocksSnapshot:
@@ -88,30 +139,27 @@ class RocksSnapshot:
         self, folder: Folder, size: int, tuning: Tuning, is_writable: bool = False
     ) -> None:
         self.size, self.notes, self._path = size, folder.head["notes"], folder.path
-        rocksdict, options = _rocksdict(), _options(tuning)
-        access = rocksdict.AccessType.read_write if is_writable else rocksdict.AccessType.read_only
-        with _explained(self._path, "opened"):
-            copy = folder.working_copy()
-            self._database = rocksdict.Rdict(str(copy), options, access_type=access())
-        self._discard = weakref.finalize(self, _discard, self._database, copy, os.getpid())
+        self._database = _Database(folder, folder, tuning, is_writable)
 
     def read(self, ids: Ids) -> tuple[Records, Mask]:
         records, found = np.zeros((len(ids), self.size), np.uint8), np.zeros(len(ids), bool)
+        require_own_process()
         with _explained(self._path, "read"):
             for first in range(0, len(ids), _CHUNK):
                 part = slice(first, first + _CHUNK)
-                values = self._database.get(_keys(ids[part]))
+                values = self._database.rows.get(_keys(ids[part]))
                 found[part] = np.fromiter(map(bool, values), bool, len(values))
                 joined = np.frombuffer(b"".join(filter(None, values)), np.uint8)
                 records[part][found[part]] = joined.reshape(found[part].sum(), self.size)
         return records, found
 
-    def ids_between(self, first: int, end: int) -> Ids:
+    def ids_between(self, first: int, end: int, most: int = 2**60) -> Ids:
         keys, (start, stop) = bytearray(), _keys(np.array([first, end]))
+        require_own_process()
         with _explained(self._path, "read"):
-            cursor = self._database.iter()
+            cursor = self._database.rows.iter()
             cursor.seek(start)
-            while cursor.valid() and (key := cursor.key()) < stop:
+            while len(keys) < 8 * most and cursor.valid() and (key := cursor.key()) < stop:
                 keys += key
                 cursor.next()
             cursor.status()
@@ -130,9 +178,11 @@ class RocksStore(RocksSnapshot):
         tuning: Tuning,
         is_temporary: bool,
     ) -> None:
-        self._unlogged = _rocksdict().WriteOptions()
-        self._unlogged.disable_wal = True  # a crash goes back to the last commit anyway
-        self._tuning, self._is_temporary = tuning, is_temporary
+        require_own_process()
+        self._writing = _rocksdict().WriteOptions()
+        self._writing.disable_wal = True  # a crash goes back to the last commit anyway
+        self._writing.no_slowdown = True  # or a write would wait with the GIL in hand
+        self._tuning, self.is_temporary = tuning, is_temporary
         with _explained(path, "opened"):
             self._folder = Folder(path, tables, notes)
         try:
@@ -140,12 +190,20 @@ class RocksStore(RocksSnapshot):
         except BaseException:
             self._folder.close()
             raise
+        self._is_changed = False
 
     def _apply(self, method: str, *columns: list[bytes]) -> None:
-        batch = _rocksdict().WriteBatch(raw_mode=True)
-        deque(map(getattr(batch, method), *columns), maxlen=0)
+        self._is_changed = True
         with _explained(self._path, "written"):
-            self._database.write(batch, self._unlogged)
+            while True:
+                batch = _rocksdict().WriteBatch(raw_mode=True)
+                deque(map(getattr(batch, method), *columns), maxlen=0)
+                try:
+                    return self._database.rows.write(batch, self._writing)
+                except Exception as error:
+                    if "Write stall" not in str(error):
+                        raise
+                time.sleep(0.005)
 
     def write(self, ids: Ids, records: Records) -> None:
         order = ids.argsort()  # the memtable takes ascending keys faster
@@ -158,23 +216,52 @@ class RocksStore(RocksSnapshot):
             self._apply("delete", _keys(ids[first : first + _CHUNK]))
 
     def commit(self, notes: dict[str, Any]) -> None:
+        """Costs nothing if neither the records nor the notes have changed."""
+        if not self._is_changed and notes == self._folder.head["notes"]:
+            return
+        if len(self._folder.head["files"]) > _FEW_FILES:
+            # RocksDB merges only files that overlap, and those of ascending ids never would.
+            self._apply("delete", [b"", b"\xff"])
         with _explained(self._path, "written"):
-            self._database.flush()
+            self._database.rows.flush()
             self._folder.commit(self._save, notes)
-        self.notes = notes
+        self.notes, self._is_changed = notes, False
 
     def _save(self, path: str) -> None:
-        _rocksdict().Checkpoint(self._database).create_checkpoint(path)
+        _rocksdict().Checkpoint(self._database.rows).create_checkpoint(path)
 
     def snapshot(self) -> RocksSnapshot:
         return RocksSnapshot(self._folder, self.size, self._tuning)
 
     def export(self) -> Path:
+        """A directory that keeps the last commit. That of a temporary store outlives it."""
+        if not self._folder.head["commit"]:
+            self._is_changed = True
+            self.commit(self.notes)
+        home = self._path.parent
+        stem = home.with_name(f"snapshot-{home.name}") if self.is_temporary else None
         with _explained(self._path, "copied"):
-            return self._folder.export()
+            return self._folder.export(stem or self._path / "snapshot")
+
+    def name_commit(self) -> dict[str, Any]:
+        """Keeps the last commit, and returns what `reopened_at` needs to find it."""
+        return {"folder": str(self.export() / self._path.name), "checksum": self._folder.checksum}
+
+    def reopened_at(self, name: dict[str, Any]) -> Callable[[], None]:
+        """Opens a named commit. The result, which cannot fail, makes its rows the store's."""
+        kept = Path(name["folder"])
+        places = [self._path / kept.parent.name / kept.name, kept]  # the store may have been moved
+        with _explained(kept, "opened"):
+            commit = self._folder.kept(places, name["checksum"])
+        database = _Database(self._folder, commit, self._tuning, is_writable=True)
+
+        def switch() -> None:
+            self._database, self.notes, self._is_changed = database, commit.head["notes"], True
+
+        return switch
 
     def close(self) -> None:
-        self._discard()
+        self._database.discard()
         self._folder.close()
-        if self._is_temporary:
+        if self.is_temporary:
             shutil.rmtree(self._path.parent, ignore_errors=True)
