@@ -190,7 +190,7 @@ class RocksStore(RocksSnapshot):
         except BaseException:
             self._folder.close()
             raise
-        self._is_changed = False
+        self._is_changed = not self._folder.head["commit"]  # a snapshot needs files
 
     def _apply(self, method: str, *columns: list[bytes]) -> None:
         self._is_changed = True
@@ -235,9 +235,6 @@ class RocksStore(RocksSnapshot):
 
     def export(self) -> Path:
         """A directory that keeps the last commit. That of a temporary store outlives it."""
-        if not self._folder.head["commit"]:
-            self._is_changed = True
-            self.commit(self.notes)
         home = self._path.parent
         stem = home.with_name(f"snapshot-{home.name}") if self.is_temporary else None
         with _explained(self._path, "copied"):
