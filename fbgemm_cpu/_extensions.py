@@ -7,11 +7,11 @@ from fbgemm_gpu._native import _library
 
 
 def extensions() -> list[str]:
-    """Which of "dot_product" (VNNI, or NEON's) and "bf16" products use now.
+    """Which of "dot_product" (VNNI, or NEON's), "bf16" and "amx" products use now.
 
-    ``FBGEMM_ISA_EXTENSIONS=0`` turns both off.
+    ``FBGEMM_ISA_EXTENSIONS=0`` turns them off.
     """
-    names = ("dot_product", "bf16")
+    names = ("dot_product", "bf16", "amx")
     return [name for code, name in enumerate(names) if _library.fbgemm_uses_extension(code)]
 
 

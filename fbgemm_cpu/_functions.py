@@ -24,8 +24,8 @@ def linear(
     Args:
         input: [..., in_features] in FP32, FP16 or BF16. The result has the same dtype.
         bias: [out_features] floats. FP32 ones are used without a copy.
-        dynamic: quantizes each row of the input to 8 bits and multiplies in integers, which is
-            several times as fast. It needs int8 weights.
+        dynamic: narrows the input too, which is several times as fast. For int8 weights each row
+            is quantized to 8 bits and multiplied in integers; for bf16 ones it is rounded to BF16.
 
     >>> linear(torch.tensor([2.0, 1.0]), pack(torch.tensor([[3.0, 4.0]]), "fp16"))
     tensor([10.])

@@ -12,7 +12,7 @@ from fbgemm_cpu._packed import PackedWeights, pack
 from fbgemm_gpu._pickling import PickledModule
 from fbgemm_gpu.ops._checks import InputError, require
 
-PRECISIONS = ("int8_dynamic", "int8", "int4", "fp16", "bf16")
+PRECISIONS = ("int8_dynamic", "int8", "int4", "fp16", "bf16", "bf16_dynamic")
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -56,7 +56,8 @@ class Linear(PickledModule):
 
     Args:
         precision: "int8_dynamic" quantizes the weights, and each row of the input as it comes.
-            "int8", "int4", "fp16" and "bf16" round only the weights.
+            "bf16_dynamic" rounds both to BF16. "int8", "int4", "fp16" and "bf16" round only the
+            weights.
         group_size: for "int4", as in `pack`.
         relu: applies ReLU in the same pass.
 
@@ -114,7 +115,7 @@ class Linear(PickledModule):
         self.group_size = packed.group_size
         # An empty product refuses a layer that is too wide now, rather than on its first call.
         no_rows = weight.detach()[:0]
-        packed_linear(no_rows, packed.data, len(weight), None, precision == "int8_dynamic", False)
+        packed_linear(no_rows, packed.data, len(weight), None, "dynamic" in precision, False)
         return packed.data
 
     @property
@@ -124,7 +125,7 @@ class Linear(PickledModule):
         return _LazyWeight(self.packed_weight, shape, self._weight_dtype)
 
     def forward(self, input: Tensor) -> Tensor:
-        dynamic = self.precision == "int8_dynamic"
+        dynamic = "dynamic" in self.precision
         return packed_linear(
             input, self.packed_weight, self.out_features, self.bias, dynamic, self.relu
         )

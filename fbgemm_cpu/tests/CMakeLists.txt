@@ -4,6 +4,7 @@ foreach(name embedding gemm quantize rowmap)
   target_compile_options(test_${name} PRIVATE -O1 -Wall -Wextra -ffp-contract=off)
   add_test(NAME ${name} COMMAND test_${name})
 endforeach()
+target_include_directories(test_gemm PRIVATE ../src)
 
 if(CMAKE_CROSSCOMPILING_EMULATOR MATCHES qemu-aarch64)
   # This core has no dot product, so a kernel that used one regardless would end the test.

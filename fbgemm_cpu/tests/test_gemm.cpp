@@ -1,6 +1,7 @@
 // Products and convolutions against plain loops, on every instruction set.
 #include <array>
 
+#include "amx_model.h"
 #include "check.h"
 #include "fbgemm_cpu/convolution.h"
 #include "fbgemm_cpu/fp8.h"
@@ -13,6 +14,16 @@ namespace {
 constexpr float kOne[] = {1};
 constexpr std::array<int64_t, 3> kShapes[] = {{1, 70, 33}, {2, 16, 4},  {3, 129, 7},  {4, 65, 40},
                                               {5, 3, 64},  {6, 64, 19}, {31, 81, 290}};
+
+// AMX's edges: halves of 16 rows, pairs of panels, steps of 64 bytes, and blocks of rows.
+constexpr std::array<int64_t, 3> kAmxShapes[] = {{8, 17, 64},  {16, 33, 128}, {17, 48, 65},
+                                                 {33, 65, 31}, {49, 5, 200},  {305, 20, 1}};
+
+template <class Body>
+void on_each_kernel(Body body) {
+  on_each_isa(body);
+  on_amx_model(body);
+}
 
 // The input and the output are parts of wider matrices, whose other columns must not matter.
 void integer_sums_are_exact(int64_t m, int64_t n, int64_t k, bool extreme) {
@@ -30,7 +41,7 @@ void integer_sums_are_exact(int64_t m, int64_t n, int64_t k, bool extreme) {
         sum += (x[i * (k + 3) + l] - zero) * (w[j * k + l] - zeros[j]);
     }
   }
-  on_each_isa([&] {
+  on_each_kernel([&] {
     std::vector<int32_t> sums(expected.size(), -7);
     gemm({x.data(), m, k, k + 3}, packed, {sums.data(), m, n, n + 1},
          {.input = {1, zero}, .integer_bias = bias});
@@ -63,7 +74,7 @@ void float_products_are_close(int64_t m, int64_t n, int64_t k, WeightFormat form
     rounded[i] = transposed[i % k * n + i / k];
     CHECK(std::abs(rounded[i] - w[i]) <= step / 2 * 1.01);
   }
-  on_each_isa([&] {
+  on_each_kernel([&] {
     const auto again = PackedWeights::from_floats({w.data(), n, k}, {format});
     CHECK(std::equal(again.bytes().begin(), again.bytes().end(), packed.bytes().begin()));
     gemm({x.data(), m, k}, packed, {result.data(), m, n});
@@ -74,6 +85,37 @@ void float_products_are_close(int64_t m, int64_t n, int64_t k, WeightFormat form
   });
 }
 
+void bf16_arithmetic_rounds_only_the_operands(int64_t m, int64_t n, int64_t k) {
+  const auto rounded = [](std::vector<float> values) {
+    for (float& x : values) {
+      const uint32_t bits = std::bit_cast<uint32_t>(x);
+      x = std::bit_cast<float>((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000);
+    }
+    return values;
+  };
+  const auto x = random_floats(m * k), w = random_floats(n * k);
+  const auto packed = PackedWeights::from_floats({w.data(), n, k}, {WeightFormat::bf16});
+  on_each_kernel([&] {
+    std::vector<float> result(m * n), alone(n);
+    gemm({x.data(), m, k}, packed, {result.data(), m, n}, {.dynamic = true});
+    check_product(rounded(x), rounded(w), result, n, k, 0);
+    gemm({&x[(m - 1) * k], 1, k}, packed, {alone.data(), 1, n}, {.dynamic = true});
+    CHECK(std::equal(alone.begin(), alone.end(), result.end() - n));
+  });
+}
+
+void amx_wastes_no_multiplication() {
+  const std::vector<float> x(40 * 64), w(32 * 64);
+  std::vector<float> result(40 * 32);
+  for (const WeightFormat format : {WeightFormat::int8, WeightFormat::bf16}) {
+    const auto packed = PackedWeights::from_floats({w.data(), 32, 64}, {format});
+    amx_state.multiplications = 0;
+    on_amx_model(
+        [&] { gemm({x.data(), 40, 64}, packed, {result.data(), 40, 32}, {.dynamic = true}); });
+    CHECK(amx_state.multiplications == 3 * 2 * (format == WeightFormat::int8 ? 1 : 2));
+  }
+}
+
 void fp8_products_are_close(int64_t m, int64_t n, int64_t k) {
   auto x = random_floats(m * k), w = random_floats(n * k);
   std::vector<Float8E4M3> x_codes(m * k), w_codes(n * k);
@@ -82,7 +124,7 @@ void fp8_products_are_close(int64_t m, int64_t n, int64_t k) {
   quantize_fp8_rows({w.data(), n, k}, {w_codes.data(), n, k}, w_scales);
   dequantize({x_codes.data(), m, k}, {x_scales}, {x.data(), m, k});
   dequantize({w_codes.data(), n, k}, {w_scales}, {w.data(), n, k});
-  on_each_isa([&] {
+  on_each_kernel([&] {
     gemm_fp8({{x_codes.data(), m, k}, x_scales}, {{w_codes.data(), n, k}, w_scales},
              {result.data(), m, n});
     check_product(x, w, result, n, k, 0);
@@ -104,7 +146,7 @@ void convolutions_are_exact(int64_t groups, int64_t inputs, int64_t outputs) {
     }
   }
   const auto packed = PackedWeights::from_codes({w.data(), n, k}, {kOne});
-  on_each_isa([&] {
+  on_each_kernel([&] {
     conv2d(x.data(), shape, packed, {sums.data(), 20, n}, {.input = {1, 50}});
     CHECK(sums == expected);
   });
@@ -158,8 +200,14 @@ int main() {
     float_products_are_close(m, n, k, WeightFormat::int4, 2.0 / 15);
     float_products_are_close(m, n, k, WeightFormat::fp16, 0x1p-11);
     float_products_are_close(m, n, k, WeightFormat::bf16, 0x1p-8);
+    bf16_arithmetic_rounds_only_the_operands(m, n, k);
     fp8_products_are_close(m, n, k);
   }
+  for (const auto& [m, n, k] : kAmxShapes) {
+    integer_sums_are_exact(m, n, k, false);
+    bf16_arithmetic_rounds_only_the_operands(m, n, k);
+  }
+  amx_wastes_no_multiplication();
   integer_sums_are_exact(2, 3, 33025, true);
   convolutions_are_exact(1, 3, 20);
   convolutions_are_exact(4, 2, 4);

@@ -108,10 +108,11 @@ def checked_layout(packed: Tensor, outputs: int, bias: Tensor | None, arithmetic
             require_dtype(bias, "bias", *FLOAT_DTYPES)
         elif outputs:
             require(arithmetic == "codes", "an int32 bias needs a uint8 input")
-    if arithmetic == "float":
+    if arithmetic == "float" or (arithmetic, layout.format) == ("dynamic", "bf16"):
         return layout
-    user = "a uint8 input" if arithmetic == "codes" else "dynamic quantization"
-    require(layout.format == "int8", f"{user} needs int8 weights")
+    if arithmetic == "codes":
+        require(layout.format == "int8", "a uint8 input needs int8 weights")
+    require(layout.format == "int8", "dynamic quantization needs int8 or bf16 weights")
     product, overflow = 255 * (255 if layout.has_zero_points else 128), "could overflow int32 sums"
     room, most = 2**31 - 1 - layout.inputs * product, (2**31 - 1) // product
     require(room >= 0, f"the weights have {layout.inputs} inputs, but more than {most} {overflow}")
@@ -146,7 +147,9 @@ def packed_linear(
     layout = checked_layout(packed, out_features, bias, "dynamic" if dynamic else "float")
     _check_columns(input, layout)
     values, scales = input, layout.scales(packed)
-    if dynamic:
+    if dynamic and layout.format == "bf16":
+        values = input.bfloat16()
+    elif dynamic:
         low, high = _affine.range_with_zero(input)
         scale, zero_point = _affine.asymmetric_quantization(low, high, _UINT8)
         values = _affine.rounded(input, scale, zero_point, _UINT8) - zero_point

@@ -46,6 +46,7 @@ def _():
             packed = pack_weights(weight, format, True, 0)
             terms = inputs + 1
             yield Case(x.to(dtype), packed, outputs, bias, False, rows == 3, terms=terms, peer=OURS)
+        yield Case(x, packed, outputs, bias, True, False, terms=terms, peer=OURS)
         yield Case(x[None], packed_codes(outputs, inputs), outputs, None, True, False, peer=OURS)
 
 

@@ -11,6 +11,7 @@ from fbgemm_cpu import Linear, convert
 
 # The relative error of one layer on Gaussian data is about half of these.
 ERRORS = {"int8_dynamic": 0.015, "int8": 0.008, "int4": 0.12, "fp16": 4e-4, "bf16": 3e-3}
+ERRORS["bf16_dynamic"] = ERRORS["bf16"] * 2**0.5  # two roundings
 
 
 def mlp():

@@ -81,6 +81,18 @@ def test_weight_only_products_sum_in_fp32(kernels, format, shape, dtype, eighth_
     assert_is_fp32_product(torch.randn(rows, inputs).to(dtype), weights, torch.randn(outputs))
 
 
+@given(shapes, st.sampled_from([torch.float32, torch.float16, torch.bfloat16]))
+def test_bf16_arithmetic_rounds_the_input_and_sums_in_fp32(kernels, shape, dtype):
+    rows, outputs, inputs = shape
+    weights, x = pack(torch.randn(outputs, inputs), "bf16"), torch.randn(rows, inputs).to(dtype)
+    rounded, w = x.bfloat16().double(), weights.unpack().double()
+    expected, actual = rounded @ w.T, linear(x, weights, dynamic=True)
+    bound, limits = (inputs + 3) * 2**-24 * (rounded.abs() @ w.abs().T), torch.finfo(dtype)
+    bound += limits.eps / 2 * (expected.abs() + bound).clamp(min=limits.tiny)
+    assert ((actual - expected).abs() <= bound).all()
+    assert torch.equal(actual[-1], linear(x[-1], weights, dynamic=True))
+
+
 @pytest.mark.parametrize("rows", [2, 301])
 def test_weight_only_products_apply_zero_points(kernels, rows):
     weights = pack_codes(codes(70, 601), torch.rand(70) + 0.1, codes(70))
@@ -149,7 +161,7 @@ def wide(inputs):
         (call_linear, {"outputs": 4}, "out_features is 4, but the packed weights have 3"),
         (call_linear, {"bias": torch.ones(2)}, r"bias must have shape \[3\], not \[2\]"),
         (call_linear, {"bias": torch.ones(3).int()}, "an int32 bias needs a uint8 input"),
-        (call_linear, {"format": 2, "dynamic": True}, "dynamic quantization needs int8 weights"),
+        (call_linear, {"format": 2, "dynamic": True}, "dynamic quantization needs int8 or bf16"),
         (call_quantized, {"w": wide(65794)}, "65794 inputs, but more than 65793 could overflow"),
         (call_quantized, {"w": wide(33026), "w_zero_point": 1}, "more than 33025 could overflow"),
         (call_quantized, {"bias": torch.full([3], 2**31 - 9).int()}, "bias reaches .* overflow"),

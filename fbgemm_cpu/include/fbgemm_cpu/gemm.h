@@ -77,10 +77,10 @@ class PackedWeights {
 
 /// What a product does before and after it sums.
 struct GemmOptions {
-  Quantization input = {};   ///< What a uint8 input's codes stand for.
-  Quantization output = {};  ///< What a uint8 output's codes stand for.
-  bool dynamic = false;      ///< Quantizes each row of a float input, to multiply in integers.
-  std::span<const float> bias = {};            ///< One for each output, or none.
+  Quantization input = {};           ///< What a uint8 input's codes stand for.
+  Quantization output = {};          ///< What a uint8 output's codes stand for.
+  bool dynamic = false;              ///< Narrows a float input to suit int8 or bf16 weights.
+  std::span<const float> bias = {};  ///< One for each output, or none.
   std::span<const int32_t> integer_bias = {};  ///< The same, added to a uint8 input's sums.
   bool relu = false;                           ///< Replaces negative results with 0.
 };
@@ -91,6 +91,7 @@ struct GemmOptions {
 /// |---|---|---|---|
 /// | uint8 | int8 | Exact, in int32 | int32 (unscaled), uint8 or float |
 /// | float, `dynamic` | int8 | Exact, in int32 | uint8 or float |
+/// | float, `dynamic` | bf16 | BF16 operands, summed in FP32 | uint8 or float |
 /// | float | any | FP32 | uint8 or float |
 ///
 /// "Float" is FP32, FP16 or BF16. So that int32 cannot overflow, integer arithmetic takes a K of

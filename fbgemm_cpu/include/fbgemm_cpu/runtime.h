@@ -34,6 +34,7 @@ void limit_isa(Isa highest);
 enum class Extension {
   dot_product,  ///< AVX-VNNI beside AVX2, AVX-512 VNNI beside AVX-512, or NEON's dot product.
   bf16,         ///< AVX-512 BF16.
+  amx,  ///< AMX for int8 and BF16, beside AVX-512. Asking about it requests Linux's permission.
 };
 
 /// Whether products use `extension`: this machine has it for active_isa(), and it is allowed.

@@ -41,10 +41,12 @@ class MatrixProduct final : public PackedProduct {
   }
 
   bool is_in_kernel_form() const {
-    return input_.columns == layout.padded_inputs &&
+    // AMX needs rows that begin on cache lines, and that do not evict each other.
+    return input_.columns == layout.padded_inputs && kernel.row_step == 1 &&
            ((kernel.form == InputForm::bytes && input_.type == ElementType::uint8) ||
-            (kernel.form == InputForm::floats && input_.type == ElementType::fp32) ||
-            kernel.form == InputForm::bf16);
+            (kernel.form == InputForm::floats && input_.type == ElementType::fp32 &&
+             !options.dynamic) ||
+            (kernel.form == InputForm::bf16 && input_.type == ElementType::bf16));
   }
 
   void copy_padded(const void* row, void* to) const {
@@ -54,10 +56,22 @@ class MatrixProduct final : public PackedProduct {
   }
 
   void prepare_floats(const void* row, float* spare, char* to) const {
-    if (kernel.form == InputForm::bf16) return copy_padded(row, to);
+    ElementType type = input_.type;
+    const bool is_paired = kernel.form == InputForm::bf16;
+    if (options.dynamic && type != ElementType::bf16) {
+      // Of the buffer of floats and the row, the one that is not read takes the rounded values.
+      float* const buffers[] = {spare, reinterpret_cast<float*>(to)};
+      const float* values = as_floats(row, type, input_.columns, buffers[!is_paired]);
+      auto* rounded = reinterpret_cast<BFloat16*>(buffers[is_paired]);
+      FBGEMM_DISPATCH(encode_run)(values, input_.columns, {}, {}, rounded, ElementType::bf16);
+      std::fill(rounded + input_.columns, rounded + layout.padded_inputs, BFloat16{});
+      if (is_paired) return;
+      row = rounded, type = ElementType::bf16;
+    }
+    if (is_paired) return copy_padded(row, to);
     const bool nibbles = kernel.form == InputForm::nibbles;
     float* values = nibbles ? spare : reinterpret_cast<float*>(to);
-    FBGEMM_DISPATCH(decode_run)(row, input_.type, input_.columns, {}, values);
+    FBGEMM_DISPATCH(decode_run)(row, type, input_.columns, {}, values);
     std::fill(values + input_.columns, values + layout.padded_inputs, 0.0f);
     if (nibbles) {
       FBGEMM_DISPATCH(reform_for_nibbles)(values, layout.padded_inputs, packed.shape().group_size,

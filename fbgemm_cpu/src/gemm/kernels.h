@@ -42,6 +42,9 @@ struct TileKernel {
   InputForm form;
   int rows;   // the most in a tile
   int words;  // how many 32-bit words of an input row meet one line
+  // Fewer rows than this cost as much, so tiles and blocks are cut at its multiples.
+  int row_step = 1;
+  void (*release)() = nullptr;  // if set, a thread calls it after its last tile
 };
 
 // Weights to be decoded into panels of FP32, a line to each input.

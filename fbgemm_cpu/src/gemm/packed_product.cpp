@@ -1,6 +1,7 @@
 #include "gemm/packed_product.h"
 
 #include "fbgemm_cpu/error.h"
+#include "gemm/amx.h"
 #include "quantize/affine.h"
 
 namespace fbgemm_cpu {
@@ -8,6 +9,8 @@ namespace {
 
 // From this many rows on, decoding int8 or int4 weights once beats decoding them for each tile.
 constexpr int64_t kExpandingRows = 24;
+// With fewer rows, both integer kernels wait for the weights, and AMX also has to be set up.
+constexpr int64_t kAmxRows = 8;
 
 template <class T>
 const T* array_at(const PackedWeights& weights, int64_t offset) {
@@ -48,11 +51,13 @@ int64_t largest_bias(const GemmOptions& options) {
 
 Epilogue checked_epilogue(ElementType input, const PackedWeights& weights, const Matrix& output,
                           const GemmOptions& options) {
-  const bool codes = input == ElementType::uint8, integer = codes || options.dynamic;
+  const bool codes = input == ElementType::uint8;
+  const bool integer = codes || (options.dynamic && weights.shape().format != WeightFormat::bf16);
   require(is_float(input) || (codes && !options.dynamic), "input must be float32, float16",
           options.dynamic ? " or bfloat16" : ", bfloat16 or uint8", ", not ", name_of(input));
   require(!integer || weights.shape().format == WeightFormat::int8,
-          codes ? "a uint8 input" : "dynamic quantization", " needs int8 weights");
+          codes ? "a uint8 input needs int8" : "dynamic quantization needs int8 or bf16",
+          " weights");
   const bool unscaled = output.type == ElementType::int32;
   require(is_float(output.type) || output.type == ElementType::uint8 || (unscaled && codes),
           "output must be a float type, uint8 or, for a uint8 input, int32, not ",
@@ -95,14 +100,19 @@ PackedProduct::PackedProduct(ElementType input, const PackedWeights& given, cons
   group_lines = shape.group_size / 8;
   const bool has_codes = shape.format == WeightFormat::int8 || shape.format == WeightFormat::int4;
   if (epilogue.code_sums) {
-    kernel = FBGEMM_DISPATCH(integer_kernel)();
+    const auto amx = rows >= kAmxRows ? find_amx_kernel(InputForm::bytes) : std::nullopt;
+    kernel = amx ? *amx : FBGEMM_DISPATCH(integer_kernel)();
   } else if (has_codes && (rows >= kExpandingRows || packed.has_zero_points())) {
     kernel = FBGEMM_DISPATCH(expanded_kernel)();
     const int64_t unit = std::max<int64_t>(shape.group_size, 1);
     expanded_lines = divide_up(kExpandedLines, unit) * unit;
     lines = layout.padded_inputs;
   } else {
-    kernel = FBGEMM_DISPATCH(float_kernel)(shape.format, input);
+    // For any number of rows, since AMX sums floats in an order of its own.
+    const ElementType operand = options.dynamic ? ElementType::bf16 : input;
+    const bool is_bf16 = shape.format == WeightFormat::bf16 && operand == ElementType::bf16;
+    const auto amx = is_bf16 ? find_amx_kernel(InputForm::bf16) : std::nullopt;
+    kernel = amx ? *amx : FBGEMM_DISPATCH(float_kernel)(shape.format, operand);
   }
   row_bytes = padded_stride(lines * kernel.words * 4);
 }

@@ -14,11 +14,30 @@ constexpr int64_t kMostBlockRows = 288;
 // The vector multiplications that pay for waking one more thread.
 constexpr int64_t kThreadWork = 6000;
 
-// Cuts [0, total) into `count` ranges whose sizes differ by one at most.
-struct EvenSplit {
-  EvenSplit(int64_t total, int64_t count) : size(total / count), longer(total % count) {}
-  int64_t begin(int64_t i) const { return i * size + std::min(i, longer); }
-  int64_t size, longer;
+// Cuts [0, total) into `count` ranges of whole steps, which differ by one step at most. The longer
+// ones come last, where a step may be cut short.
+class EvenSplit {
+ public:
+  EvenSplit(int64_t total, int64_t count, int64_t step = 1)
+      : total_(total),
+        step_(step),
+        size_(divide_up(total, step) / count),
+        shorter_(count - divide_up(total, step) % count) {}
+
+  int64_t begin(int64_t i) const {
+    return std::min(total_, step_ * (i * size_ + std::max<int64_t>(i - shorter_, 0)));
+  }
+  int64_t longest() const { return step_ * (size_ + 1); }
+
+ private:
+  int64_t total_, step_, size_, shorter_;
+};
+
+struct Release {
+  ~Release() {
+    if (kernel.release) kernel.release();
+  }
+  const TileKernel& kernel;
 };
 
 // Inlined, or GCC finds it free of effects and drops the call.
@@ -45,7 +64,7 @@ void Product::multiply(const Block& block) const {
   const Patch& patch = block.patch;
   const int64_t first_panel = patch.column / kPanelColumns, skipped = patch.column % kPanelColumns;
   const int64_t tiles = divide_up(patch.rows, kernel.rows);
-  const EvenSplit split(patch.rows, tiles);
+  const EvenSplit split(patch.rows, tiles, kernel.row_step);
   const auto finish = FBGEMM_DISPATCH(finish_patch);
 
   Tile tile;
@@ -90,8 +109,9 @@ void Product::run() const {
   // A part that begins inside a panel also covers the columns before it.
   const int64_t most_skipped = parts > 1 && columns % kPanelColumns ? kPanelColumns - 1 : 0;
   const int64_t column_blocks = divide_up(columns + most_skipped, kBlockColumns);
+  const int64_t passes = divide_up(rows, divide_up(kernel.row_step, 2)) + 1;
   const double work = static_cast<double>(parts) * divide_up(columns, kPanelColumns) *
-                      (lines * kernel.words + 8) * (rows + 1);
+                      (static_cast<double>(lines) * kernel.words * passes + 8 * (rows + 1));
   const int threads = work < 2 * kThreadWork ? 1 : thread_count();
   const int64_t useful = static_cast<int64_t>(std::min<double>(threads, work / kThreadWork + 1));
 
@@ -103,8 +123,8 @@ void Product::run() const {
   if (useful > 1 && parts * column_blocks < 4 * useful) {
     row_blocks = std::min(divide_up(row_blocks, useful) * useful, divide_up(rows, kernel.rows));
   }
-  const EvenSplit row_split(rows, row_blocks);
-  const int64_t block_rows = row_split.size + 1, blocks = parts * row_blocks * column_blocks;
+  const EvenSplit row_split(rows, row_blocks, kernel.row_step);
+  const int64_t block_rows = row_split.longest(), blocks = parts * row_blocks * column_blocks;
   const int64_t tasks = useful < threads ? std::min(useful, blocks) : blocks;
   const EvenSplit task_split(blocks, tasks);
 
@@ -113,6 +133,7 @@ void Product::run() const {
     const Scratch<RowTerms> terms(block_rows);
     const Scratch<uint32_t> sums(((expanded_lines ? block_rows : kernel.rows) + 1) * kBlockColumns);
     const Scratch<float> expanded(expanded_lines * kBlockColumns);
+    const Release release = {kernel};
     Block block = {{}, {}, terms.data(), sums.data(), expanded.data(), nullptr};
     int64_t prepared = -1;
     for (int64_t task; (task = queue.claim()) >= 0;) {

@@ -5,6 +5,8 @@
 
 #ifdef __x86_64__
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
@@ -39,8 +41,28 @@ std::atomic<bool>& extensions_allowed() {
   return allowed;
 }
 
+#if defined(__x86_64__) && defined(__linux__)
+// Linux keeps the registers' 8 KiB only for a process that asks. It refuses before 5.16, or if a
+// thread's signal stack is too small for them. The permission covers all threads, and forks.
+bool has_amx_and_permission() {
+  constexpr unsigned kBf16TileAndInt8 = 1 << 22 | 1 << 24 | 1 << 25;
+  constexpr long kRequestPermission = 0x1023, kTileData = 18;
+  unsigned a = 0, b = 0, c = 0, d = 0;
+  __get_cpuid_count(7, 0, &a, &b, &c, &d);
+  return (d & kBf16TileAndInt8) == kBf16TileAndInt8 &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+#elif defined(__x86_64__)
+bool has_amx_and_permission() { return false; }
+#endif
+
 bool has_extension([[maybe_unused]] Isa isa, [[maybe_unused]] Extension extension) {
 #ifdef __x86_64__
+  if (extension == Extension::amx) {
+    if (isa != Isa::avx512) return false;
+    static const bool has_amx = has_amx_and_permission();
+    return has_amx;
+  }
   // Asked once, as CPUID traps in a virtual machine. Older compilers have no names for these.
   static const unsigned features = [] {
     unsigned a = 0, b = 0, c = 0, d = 0;
