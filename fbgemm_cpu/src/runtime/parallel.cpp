@@ -4,7 +4,10 @@
 
 #include <atomic>
 #include <exception>
-#include <vector>
+#include <memory>
+
+#include "runtime/one_thread.h"
+#include "runtime/scratch.h"
 
 #ifdef _OPENMP
 #include <omp.h>
@@ -14,6 +17,8 @@ namespace fbgemm_cpu {
 namespace {
 
 std::atomic<int (*)()> count_source = nullptr;
+
+thread_local int one_thread_scopes = 0;
 
 // A forked child inherits OpenMP's record of its pool but not the threads, and would wait forever.
 bool forked = false;
@@ -35,9 +40,12 @@ int64_t TaskQueue::claim() {
   return -1;
 }
 
+OneThread::OneThread() { ++one_thread_scopes; }
+OneThread::~OneThread() { --one_thread_scopes; }
+
 int thread_count() {
 #ifdef _OPENMP
-  if (forked || omp_in_parallel()) return 1;
+  if (forked || one_thread_scopes || omp_in_parallel()) return 1;
   const auto source = count_source.load(std::memory_order_relaxed);
   return std::max(1, source ? source() : omp_get_max_threads());
 #else
@@ -53,7 +61,9 @@ void run_workers(int64_t tasks, [[maybe_unused]] int threads,
 #ifdef _OPENMP
   if (threads > 1 && tasks > 1) {
     const int busy = static_cast<int>(std::min<int64_t>(threads, tasks));
-    std::vector<TaskQueue::Share> shares(busy);
+    const Scratch<char> memory(busy * sizeof(TaskQueue::Share));
+    auto* shares = reinterpret_cast<TaskQueue::Share*>(memory.data());
+    std::uninitialized_default_construct_n(shares, busy);
     for (int i = 0; i < busy; ++i) {
       shares[i].next = tasks * i / busy;
       shares[i].end = tasks * (i + 1) / busy;
@@ -63,7 +73,7 @@ void run_workers(int64_t tasks, [[maybe_unused]] int threads,
 #pragma omp parallel num_threads(threads)
     if (const int own = omp_get_thread_num(); own < busy) {
       try {
-        TaskQueue queue(shares.data(), busy, own);
+        TaskQueue queue(shares, busy, own);
         worker(context, queue);
       } catch (...) {
 #pragma omp critical(fbgemm_cpu_failure)

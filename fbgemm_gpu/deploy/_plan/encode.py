@@ -1,0 +1,118 @@
+"""Writes a plan as the words that fbgemm_cpu/src/serve/plan.cpp reads."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fbgemm_gpu.deploy._plan.fusion import fused
+from fbgemm_gpu.deploy._plan.placement import Placed, Placement
+from fbgemm_gpu.deploy._plan.steps import (
+    Bags,
+    Kind,
+    Port,
+    Step,
+    Steps,
+    float_codes,
+    float_values,
+    weights_of,
+)
+from fbgemm_gpu.deploy._plan.weights import Layer, Stored, Table
+
+Choice = Mapping[Layer | Table, Stored]
+_FIXED_PARTS = 3
+
+
+def _listed(entries: Any) -> list[int]:
+    return [len(entries), *(entries.tolist() if isinstance(entries, np.ndarray) else entries)]
+
+
+def _each(records: Iterable[Sequence[int]]) -> list[int]:
+    records = list(records)
+    return [len(records), *(int(word) for record in records for word in record)]
+
+
+def _text(text: str) -> list[int]:
+    return _listed(text.encode())
+
+
+def bags_of(steps: Iterable[Step]) -> list[Bags]:
+    return list(dict.fromkeys(s.op.bags for s in steps if s.kind == Kind.lookup and s.op.bags))
+
+
+def ports_of(steps: Sequence[Step]) -> list[Port]:
+    dense = [step.op for step in steps if step.kind == Kind.load]
+    sparse = [port for b in bags_of(steps) for port in (b.ids, b.bounds, b.weights) if port]
+    return list(dict.fromkeys(dense + sparse))
+
+
+class Plan:
+    """Steps that have their places. Any choice of precisions completes it."""
+
+    def __init__(self, steps: Steps, stores: list[Step]) -> None:
+        order = fused(steps, stores)
+        self.bags, self.ports, self.weights = bags_of(order), ports_of(order), weights_of(order)
+        self._stores, self._integers = stores, list(steps.integers)
+        self._tables = [own for own in self.weights if isinstance(own, Table)]
+        self._layers = [own for own in self.weights if isinstance(own, Layer)]
+        self._placement = placement = Placement(steps, order)
+        self._biases = [placement.pooled(float_codes(own.bias.numpy())) for own in self._layers]
+        constants = np.concatenate([np.zeros(0, np.int64), *placement.constants])
+        self._constants = torch.from_numpy(float_values(constants))
+        # The steps as the runner counts them: lookups that follow each other are one.
+        self.passes: list[list[Placed]] = []
+        for is_lookup, run in groupby(placement.placed, lambda p: p.step.kind == Kind.lookup):
+            members = list(run)
+            self.passes += [members] if is_lookup else [[placed] for placed in members]
+        lookups: list[list[int]] = []
+        self._step_words = _each([self._step(members, lookups) for members in self.passes])
+        self._lookup_words = _each(lookups)
+
+    def parts(self, choice: Choice, names: Sequence[str], description: str = "") -> list[Tensor]:
+        """`names` are those of the ports and then of the outputs."""
+        part = {own: _FIXED_PARTS + number for number, own in enumerate(self.weights)}
+        ports = [(port.is_integer, port.width, port.extra) for port in self.ports]
+        ports += [(store.is_integer, len(store.operands[0]), 0) for store in self._stores]
+        named = [[*_text(name), *port] for name, port in zip(names, ports, strict=True)]
+        words = [*self._placement.widths, *_listed(self._integers)]
+        words += _each(named[: len(self.ports)]) + _each(named[len(self.ports) :])
+        words += _each(map(self._bags, self.bags))
+        words += _each([*_text(t.name), part[t], *choice[t].words] for t in self._tables)
+        words += self._lookup_words
+        words += _each(
+            [part[layer], *layer.weight.shape[::-1], *choice[layer].words, layer.relu, bias]
+            for layer, bias in zip(self._layers, self._biases, strict=True)
+        )
+        text = torch.tensor(list(description.encode()), dtype=torch.uint8)
+        fixed = [torch.tensor(words + self._step_words), text, self._constants]
+        return fixed + [choice[own].data for own in self.weights]
+
+    def _bags(self, bags: Bags) -> list[int]:
+        ports = [self.ports.index(p) if p else -1 for p in (bags.ids, bags.bounds, bags.weights)]
+        return [*ports, bags.form, bags.first, bags.features]
+
+    def _lists(self, placed: Placed, count: int) -> list[int]:
+        lists = [self._placement.places(starts) for starts in placed.lists[:1]]
+        has_lengths = placed.step.kind in (Kind.copy, Kind.store)
+        lists += placed.lists[1:] if has_lengths else map(self._placement.places, placed.lists[1:])
+        return [word for own in lists for word in _listed(own)] + [0] * (count - len(lists))
+
+    def _lookup(self, placed: Placed) -> list[int]:
+        step, own = placed.step, placed.step.op
+        where = [self._tables.index(own.table), self._placement.place_of(step)]
+        ids = [self.bags.index(own.bags) if own.bags else -1, own.feature]
+        rules = [own.combine, own.on_stray, own.skips_pruned, own.is_weighted, own.padding]
+        return [*where, *ids, step.size // own.table.feature.dim, *rules, *self._lists(placed, 2)]
+
+    def _step(self, members: list[Placed], lookups: list[list[int]]) -> list[int]:
+        placed, step = members[0], members[0].step
+        if step.kind == Kind.lookup:
+            lookups += map(self._lookup, members)
+            return [step.kind, len(lookups) - len(members), 0, len(members), 0, 0, 0, 0]
+        listed: Any = {Kind.load: self.ports, Kind.linear: self._layers}.get(step.kind)
+        op = listed.index(step.op) if listed else step.op
+        out = self._placement.place_of(step)
+        return [step.kind, op, out, placed.length, placed.depth, *self._lists(placed, 3)]

@@ -1,0 +1,112 @@
+"""Chooses each layer's precision, from what it does to a plan's outputs."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from fbgemm_gpu.deploy._plan.encode import Choice, Plan
+from fbgemm_gpu.deploy._plan.steps import Bags, Form
+from fbgemm_gpu.deploy._plan.weights import Layer, Stored, Table
+
+# A spread is not known from fewer items than the first, and a mixture has as many as the second.
+_ENOUGH_ITEMS, _MIXED_ITEMS = 64, 256
+
+
+def error_of(found: Sequence[Tensor], exact: Sequence[Tensor]) -> float:
+    """The worst output's distance from the exact one, over its spread. Each is [items, ...]."""
+    worst = 0.0
+    for ours, theirs in zip(found, exact, strict=True):
+        is_finite = theirs.isfinite()
+        ours, theirs = (torch.where(is_finite, own.double(), 0) for own in (ours, theirs))
+        spread = (
+            (theirs - theirs.mean(0)).norm() if theirs.dim() and len(theirs) > 1 else theirs.norm()
+        )
+        # FP32 itself cannot tell apart scores that are closer than this.
+        error = float((ours - theirs).norm() / max(spread, 1e-4 * theirs.norm(), 1e-30))
+        worst = max(worst, error if math.isfinite(error) else math.inf)
+    return worst
+
+
+def mixed_request(plan: Plan, tensors: Sequence[Tensor], items: int) -> list[Tensor] | None:
+    """More items, each with the features of several of a small example's. None for a large one."""
+    if not 0 < items < _ENOUGH_ITEMS:
+        return None
+    generator, given = torch.Generator().manual_seed(0), dict(zip(plan.ports, tensors, strict=True))
+
+    def picks(count: int) -> Tensor:
+        return torch.randint(items, (count, _MIXED_ITEMS), generator=generator)
+
+    def varied(values: Tensor) -> Tensor:
+        """One or two items have too few mixtures. What moves toward zero stays a valid id."""
+        factors = torch.rand(values.shape, generator=generator)
+        return (values * factors).to(values.dtype) if items < 3 else values
+
+    made, chosen = {}, {bags.bounds: picks(bags.bounds.width) for bags in plan.bags}
+    for bags in plan.bags:
+        own = slice(bags.first, bags.first + bags.features)
+        lengths = _lengths(
+            bags, given[bags.bounds].flatten().long(), given[bags.ids].numel(), items
+        )
+        starts = (lengths.cumsum(0) - lengths).view(-1, items).gather(1, chosen[bags.bounds][own])
+        lengths = lengths.view(-1, items).gather(1, chosen[bags.bounds][own]).flatten()
+        offsets = lengths.cumsum(0) - lengths
+        positions = (starts.flatten() - offsets).repeat_interleave(lengths)
+        positions += torch.arange(len(positions))
+        made[bags.ids] = varied(given[bags.ids][positions])
+        if bags.weights:
+            made[bags.weights] = given[bags.weights][positions]
+        size = bags.bounds.width * _MIXED_ITEMS + bags.bounds.extra
+        bounds = made.setdefault(bags.bounds, torch.full((size,), len(positions)))
+        first = bags.first * _MIXED_ITEMS
+        bounds[first : first + len(lengths)] = lengths if bags.form == Form.lengths else offsets
+    for port in (port for port in plan.ports if port not in made):
+        columns = given[port].reshape(port.outer, items, -1)
+        rows = picks(columns.shape[2] if port.is_integer else 1).T
+        made[port] = varied(columns.gather(1, rows.expand(port.outer, -1, columns.shape[2])))
+    return [made[port] for port in plan.ports]
+
+
+def _lengths(bags: Bags, bounds: Tensor, ids: int, items: int) -> Tensor:
+    own = bounds[bags.first * items : (bags.first + bags.features) * items]
+    return own if bags.form == Form.lengths else own.diff(append=torch.tensor([ids]))
+
+
+def asked_for(name: str, precision: Mapping[str, str]) -> str | None:
+    """The key of `precision` that covers this layer most closely."""
+    keys = [key for key in precision if not key or f"{name}.".startswith(f"{key}.")]
+    return max(keys, key=len, default=None)
+
+
+def choose(
+    plan: Plan,
+    run: Callable[[Choice], list[Tensor]],
+    precision: Mapping[str, str],
+    tolerance: float,
+) -> tuple[dict[Layer | Table, Stored], set[Layer | Table], float]:
+    """Returns the choice, the layers that it raised for their error, and the error that is left."""
+    exact = {own: own.exact() for own in plan.weights}
+    keys = {own: asked_for(own.name, precision) for own in plan.weights}
+    asked = {own: own.stored(precision[key]) for own, key in keys.items() if key is not None}
+    free = {own: own.default() for own in plan.weights if own not in asked}
+    # What was asked for is taken as given, and only the others' harm is judged.
+    wanted, raised = run(exact | asked), set()
+
+    def error(choice: Choice) -> float:
+        return error_of(run({**exact, **asked, **choice}), wanted)
+
+    for higher in ("fp16", "fp32"):
+        if error(free) <= tolerance:
+            break
+        lossy = [own for own in free if free[own].precision not in (exact[own].precision, "fp32")]
+        harms = {own: error({own: free[own]}) for own in lossy}
+        # A layer's harm is weighed against its work, but a cheap one is not raised for nothing.
+        least = sum(own.work for own in lossy) / 20
+        for own in sorted(lossy, key=lambda own: -(min(harms[own], 1e6) ** 2) / (own.work + least)):
+            free[own] = own.stored(higher if own.fits_fp16() else "fp32")
+            raised.add(own)
+            if error(free) <= tolerance:
+                break
+    choice = free | asked
+    return choice, raised, error_of(run(choice), run(exact) if asked else wanted)

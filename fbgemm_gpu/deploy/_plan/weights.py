@@ -1,0 +1,139 @@
+"""A model's tables and linear layers, and their bytes at each precision."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fbgemm_gpu import _native
+from fbgemm_gpu.ops._packed_layout import FORMATS, Layout
+from fbgemm_gpu.ops.tbe._codecs import decode
+from fbgemm_gpu.ops.tbe._layout import CODE_BITS, DTYPES, Feature, RowFormat, row_bytes
+
+PRECISIONS = ("int4", "int8", "bf16_dynamic", "bf16", "fp16", "fp32")
+_LARGEST_HALF = 65504
+_PANEL = 16
+_CHUNK_VALUES = 1 << 20  # of a table, converted at a time
+
+
+class Stored(NamedTuple):
+    precision: str
+    data: Tensor  # uint8
+    words: tuple[int, ...]  # what the plan says of it
+
+
+@dataclass(eq=False)
+class Layer:
+    name: str
+    weight: Tensor  # [outputs, inputs]
+    bias: Tensor
+    relu: bool = False
+    # What a layer that the model had packed already is served as, unless it is asked otherwise.
+    packed: Stored | None = None
+
+    @property
+    def work(self) -> int:
+        return self.weight.numel()
+
+    def exact(self) -> Stored:
+        return self.packed or self.stored("fp32")
+
+    def default(self) -> Stored:
+        outputs, inputs = self.weight.shape
+        # Quantizing the input of so small a layer takes longer than multiplying it.
+        is_small = inputs < 32 or outputs < 8
+        if self.packed or is_small or not self.weight.isfinite().all():
+            return self.exact()
+        return self.stored("int8" if inputs < 1 << 16 else "bf16")
+
+    def fits_fp16(self) -> bool:
+        return bool(self.weight.abs().max() < _LARGEST_HALF)
+
+    def stored(self, precision: str) -> Stored:
+        if precision == "fp32":
+            padded = torch.nn.functional.pad(self.weight, (0, 0, 0, -len(self.weight) % _PANEL))
+            panels = padded.unflatten(0, (-1, _PANEL)).mT.flatten()
+            return Stored(precision, panels.clone().view(torch.uint8), (0,))
+        format = FORMATS.index(precision.removesuffix("_dynamic"))
+        packed = torch.ops.fbgemm._pack_weights(self.weight, format, True, 0)
+        return packed_layer(packed, precision in ("int8", "bf16_dynamic"))
+
+
+def packed_layer(packed: Tensor, is_dynamic: bool) -> Stored:
+    format = Layout.of(packed).format
+    precision = "bf16_dynamic" if is_dynamic and format == "bf16" else format
+    return Stored(precision, packed, (2 if is_dynamic else 1,))
+
+
+@dataclass(eq=False)
+class Table:
+    name: str
+    rows: Tensor  # [rows, stride] bytes, in the model's own memory
+    feature: Feature
+
+    @property
+    def work(self) -> int:
+        """Fetching a value takes as long as a few hundred multiplications."""
+        return 256 * self.feature.dim
+
+    def exact(self) -> Stored:
+        return _stored_table(self.rows, self.feature)
+
+    def default(self) -> Stored:
+        # A scale and a bias would outweigh a narrow row.
+        if self.feature.row_bytes <= self.feature.dim + 12 or self.feature.rows == 0:
+            return self.stored(RowFormat(self.feature.format).name.lower())
+        return self.stored("int8")
+
+    def fits_fp16(self) -> bool:
+        return all(chunk.abs().max() < _LARGEST_HALF for chunk in self._chunks())
+
+    def stored(self, precision: str) -> Stored:
+        format = RowFormat[precision.removesuffix("_dynamic").upper()]
+        if format == self.feature.format:
+            return _stored_table(_table_bytes(*self.rows.shape).copy_(self.rows), self.feature)
+        pair = 8 if format == RowFormat.INT8 and not self._suits_fp16_scales() else 4
+        count, dim = self.feature.rows, self.feature.dim
+        feature = Feature(0, 0, count, dim, row_bytes(format, dim, pair), format, 4, 7, pair, 1)
+        data, done = _table_bytes(count, feature.stride), 0
+        for chunk in self._chunks():
+            data[done : done + len(chunk)] = _encoded(chunk, feature)
+            done += len(chunk)
+        return _stored_table(data, feature)
+
+    def _chunks(self) -> Iterator[Tensor]:
+        feature, dtype = self.feature, DTYPES.get(self.feature.format)
+        step = max(1, _CHUNK_VALUES // feature.dim)
+        for first in range(0, feature.rows, step):
+            part = self.rows[first : first + step, : feature.row_bytes]
+            yield part.contiguous().view(dtype).float() if dtype else decode(feature, part)
+
+    def _suits_fp16_scales(self) -> bool:
+        """Whether FP16 holds each row's bias, and its scale or else a negligible row."""
+        largest = max((float(chunk.abs().max()) for chunk in self._chunks()), default=1)
+        return 0.01 < largest < _LARGEST_HALF
+
+
+def _table_bytes(rows: int, stride: int) -> Tensor:
+    data = torch.empty(rows, stride, dtype=torch.uint8)
+    _native.advise_huge_pages(data)
+    return data
+
+
+def _encoded(values: Tensor, feature: Feature) -> Tensor:
+    if feature.format not in CODE_BITS:
+        return values.to(DTYPES[feature.format]).contiguous().view(torch.uint8)
+    if feature.scale_bias_bytes == 8:
+        return torch.ops.fbgemm.FloatToFused8BitRowwiseQuantized(values)
+    bits = CODE_BITS[feature.format]
+    if bits == 4 and feature.dim % 2:
+        values = torch.cat([values, values[:, -1:]], 1)
+    return torch.ops.fbgemm.FloatToFusedNBitRowwiseQuantizedSBHalf(values, bits)
+
+
+def _stored_table(data: Tensor, feature: Feature) -> Stored:
+    return Stored(RowFormat(feature.format).name.lower(), data, tuple(feature[2:]))

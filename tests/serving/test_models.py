@@ -1,0 +1,64 @@
+"""Whole models, against themselves in PyTorch."""
+
+import copy
+from functools import cache
+
+import pytest
+import torch
+
+from fbgemm_gpu import deploy
+from tests.serving import models
+from tests.serving.support import assert_same, error, exact, kinds, left_in_pytorch
+
+each_model = pytest.mark.parametrize("make", models.MODELS, ids=lambda make: make.__name__)
+
+
+@cache
+def planned(make):
+    torch.manual_seed(0)
+    model = make().eval()
+    return model, exact(model, model.request(4))
+
+
+@each_model
+def test_one_plan_gives_the_models_scores_at_any_batch_size(make, isa):
+    model, served = planned(make)
+    assert left_in_pytorch(served) == []
+    for items in 1, 2, 77:
+        assert_same(served, model, model.request(items))
+
+
+@each_model
+def test_a_saved_model_gives_the_same_bits(make, tmp_path):
+    model, served = planned(make)
+    served.save(tmp_path / "model.fbg")
+    loaded, request = deploy.load(tmp_path / "model.fbg"), model.request(9)
+    assert_same(loaded, served, request, tolerance=0)
+    assert repr(loaded) == repr(served)
+
+
+@pytest.mark.parametrize("make", [models.CrossNetworks, models.MMoE, models.ListsOfBags])
+def test_int8_is_the_default_and_leaves_the_model_alone(make):
+    model = make().train()
+    before = copy.deepcopy(model.state_dict())
+    served = deploy.optimize(model, model.request(1))
+    assert all(module.training for module in model.modules())
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert {"lookup", "linear"} <= {s.kind[:6] for s in served.steps if s.precision == "int8"}
+    request = model.request(500)
+    assert 0 < error(served, model.eval(), request) < 0.09
+    scores = served(*request)
+    for weight in model.parameters():
+        weight.data.zero_()
+    torch.testing.assert_close(served(*request), scores, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("interaction", models.INTERACTIONS)
+def test_every_spelling_of_the_interaction_is_the_same_step(interaction):
+    model = models.DLRM(interaction).eval()
+    served = exact(model, model.request(3))
+    assert kinds(served) == kinds(planned(models.DLRM)[1])
+    assert "copy" not in kinds(served)
+    (dots,) = (step for step in served.steps if step.kind == "dots")
+    assert dots.note == f"{15 * models.DIM} products → 15"
+    assert_same(served, model, model.request(20))
