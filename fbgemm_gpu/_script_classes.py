@@ -42,7 +42,7 @@ if _library:
 
 
 def add_autograd_shortcut(operator: str) -> None:
-    """Lets CPU calls that need no gradient go around the operator's autograd kernel."""
+    """Lets calls that need no gradient go around the operator's autograd kernel."""
     if _library:
         _library.fbgemm_add_autograd_shortcut(operator.encode())
 

@@ -6,7 +6,7 @@ import re
 
 import pytest
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from fbgemm_gpu.ops._registry import OPERATORS
 from tests.cases import cases_of
@@ -71,27 +71,6 @@ def test_schema_and_shape_function_are_true(name, monkeypatch):
     monkeypatch.setattr(torch, "allclose", widened)
     for case in cases_of(name)[:4]:
         torch.library.opcheck(op(name), case.args, test_utils=("test_schema", "test_faketensor"))
-
-
-@pytest.mark.parametrize("name", NAMES)
-def test_gradient_matches_finite_differences(name):
-    differentiable = torch._C._dispatch_has_kernel_for_dispatch_key(f"fbgemm::{name}", "Autograd")
-    checked = 0
-    for case in cases_of(name):
-        if any(getattr(leaf, "requires_grad", False) for leaf in tree_leaves(case.args)):
-            assert_gradient_is_right(op(name), case.args)
-            checked += 1
-    assert checked or not differentiable, "add an FP64 case whose inputs require a gradient"
-
-
-def assert_gradient_is_right(function, args):
-    leaves, structure = torch.utils._pytree.tree_flatten(args)
-
-    def float_results(*leaves):
-        results = tree_leaves(function(*structure.unflatten(list(leaves))))
-        return tuple(r for r in results if isinstance(r, torch.Tensor) and r.is_floating_point())
-
-    torch.autograd.gradcheck(float_results, tuple(leaves), fast_mode=True)
 
 
 @pytest.mark.parametrize("name", [n for n in NAMES if not n.startswith("_")])

@@ -7,14 +7,16 @@ device that has no tuned one. `csrc/` registers the CPU kernels over it.
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, wraps
-from typing import Any, TypeVar
+from functools import partial, wraps
+from itertools import product
+from typing import Any, Literal, NoReturn, TypeVar
 
 import torch
-from torch._library.autograd import Info, make_autograd_impl
+from torch._library.autograd import Info
 
 from fbgemm_gpu._script_classes import add_autograd_shortcut, add_list_copier
 from fbgemm_gpu.ops._checks import InputError
+from fbgemm_gpu.ops._derivatives import autocast_kernel, autograd_kernel, refuse, refusing_formula
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -142,23 +144,10 @@ def traced_as(plain: Callable[..., Any]) -> Callable[[Function], Function]:
     return decorate
 
 
-def _autograd_kernel(name: str, formula: Info) -> Callable[..., Any]:
-    """What `torch.library.register_autograd` registers, behind a short cut and built on demand.
-
-    On small inputs its bookkeeping costs as much as a whole native operator, and building it for
-    every operator would slow the import.
-    """
-    op = getattr(torch.ops.fbgemm, name).default
-    recording = cache(lambda: make_autograd_impl(op, formula))
-    redispatch = op._handle.redispatch_boxed
-    any_requires_grad, below = torch._C._any_requires_grad, torch._C._after_autograd_keyset
-
-    def kernel(keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
-        if any_requires_grad(*args):
-            return recording()(keys, *args, **kwargs)
-        return redispatch(keys & below, *args, **kwargs)
-
-    return kernel
+def _register_autograd(name: str, formula: Info | None, otherwise: Callable[..., Any]) -> None:
+    kernel = autograd_kernel(getattr(torch.ops.fbgemm, name).default, formula, otherwise)
+    _library.impl(name, kernel, "Autograd", with_keyset=True)
+    add_autograd_shortcut(name)
 
 
 def _skip_autograd(name: str) -> None:
@@ -176,13 +165,48 @@ def without_gradient(plain: Function) -> Function:
 def gradient_of(
     plain: Callable[..., Any], setup_context: Callable[..., None] | None = None
 ) -> Callable[[Function], Function]:
-    """Makes the decorated function the backward, as in `torch.library.register_autograd`."""
+    """Makes the decorated function the backward, as in `torch.library.register_autograd`.
+
+    Forward mode and `torch.func` go through `plain` instead, so autograd must be able to follow it.
+    """
 
     def decorate(backward: Function) -> Function:
         for name in _operators_of(plain):
-            kernel = _autograd_kernel(name, Info(backward, setup_context))
-            _library.impl(name, kernel, "Autograd", with_keyset=True)
-            add_autograd_shortcut(name)
+            _register_autograd(name, Info(backward, setup_context), OPERATORS[name].plain)
         return backward
+
+    return decorate
+
+
+def differentiated_plainly(plain: Function) -> Function:
+    """Takes every derivative from the plain implementation. For those that are seldom wanted."""
+    for name in _operators_of(plain):
+        _register_autograd(name, None, OPERATORS[name].plain)
+    return plain
+
+
+@script_helper(
+    "_refuse_gradient(Tensor gradient, str name) -> Tensor", lambda x, _: x.new_empty(())
+)
+def _refuse_gradient(_: object, name: str) -> NoReturn:
+    """An operator, so that a compiled program raises only if it runs its backward pass."""
+    refuse(name)
+
+
+def without_derivative(plain: Function) -> Function:
+    """Makes a derivative raise, where PyTorch would warn and take it for zero."""
+    for name in _operators_of(plain):
+        _register_autograd(name, refusing_formula(name), partial(refuse, name))
+    return plain
+
+
+def autocast_as(like: Literal["bmm", "cat"]) -> Callable[[Function], Function]:
+    """Under autocast, floats take its low precision as in `bmm`, or their widest as in `cat`."""
+
+    def decorate(plain: Function) -> Function:
+        for name, device in product(_operators_of(plain), ("cpu", "cuda")):
+            kernel = autocast_kernel(getattr(torch.ops.fbgemm, name).default, device, like == "bmm")
+            _library.impl(name, kernel, f"Autocast{device.upper()}")
+        return plain
 
     return decorate

@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 from fbgemm_gpu.ops import _affine
 from fbgemm_gpu.ops._affine import BYTE_DTYPES, FP8_DTYPES
 from fbgemm_gpu.ops._checks import FLOAT_DTYPES, require, require_dtype
-from fbgemm_gpu.ops._registry import operator, shape_of
+from fbgemm_gpu.ops._registry import operator, shape_of, without_derivative
 
 _CODE_DTYPES = (*BYTE_DTYPES, *FP8_DTYPES)
 
@@ -55,6 +55,7 @@ def _like(input: Tensor, dtype: torch.dtype) -> Tensor:
     return input.new_empty(input.shape, dtype=dtype)
 
 
+@without_derivative
 @operator(
     "_choose_quantization(Tensor input, SymInt entries, SymInt group_size, ScalarType dtype, "
     "bool symmetric, int bits) -> (Tensor, Tensor)"
@@ -89,6 +90,7 @@ def _(input: Tensor, entries: int, *options: object) -> tuple[Tensor, Tensor]:
     return scale, _like(scale, torch.int32)
 
 
+@without_derivative
 @operator(
     "_quantize_affine(Tensor input, Tensor scale, Tensor zero_point, SymInt group_size, "
     "ScalarType dtype, int bits) -> Tensor"
@@ -105,6 +107,7 @@ def quantize(
     return _affine.rounded(input, scale, zero_point, codes).to(dtype).contiguous()
 
 
+@without_derivative
 @operator(
     "_dequantize_affine(Tensor input, Tensor scale, Tensor zero_point, SymInt group_size, "
     "ScalarType dtype) -> Tensor"
@@ -126,6 +129,7 @@ def _(
     return _like(input, dtype)
 
 
+@without_derivative
 @operator(
     "_requantize_affine(Tensor input, Tensor scale, Tensor zero_point, SymInt group_size, "
     "Tensor output_scale, Tensor output_zero_point, ScalarType dtype) -> Tensor"
@@ -145,6 +149,7 @@ def requantize(
     return quantize(values, output_scale, output_zero_point, group_size, dtype, 8)
 
 
+@without_derivative
 @operator("_convert_floats(Tensor input, ScalarType dtype) -> Tensor")
 def convert_floats(input: Tensor, dtype: torch.dtype) -> Tensor:
     require(input.dim() > 0, "input must be at least 1-D, but has shape []")

@@ -4,11 +4,12 @@ import torch
 from torch import Tensor
 
 from fbgemm_gpu.ops._checks import require
-from fbgemm_gpu.ops._registry import operator, shape_of
+from fbgemm_gpu.ops._registry import operator, shape_of, without_derivative
 from fbgemm_gpu.ops._segments import check_indices
 
 
 # The misspelling is part of FBGEMM's schema.
+@without_derivative
 @operator("batch_auc(int num_tasks, Tensor indices, Tensor laebls, Tensor weights) -> Tensor")
 def batch_auc(num_tasks: int, indices: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
     """The weighted area under each task's ROC curve, or 0.5 for a task with one class.

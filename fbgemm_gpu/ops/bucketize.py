@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fbgemm_gpu.ops._bucket_rule import BucketRule
 from fbgemm_gpu.ops._checks import INDEX_DTYPES, InputError, require, require_dtype
-from fbgemm_gpu.ops._registry import operator, shape_of
+from fbgemm_gpu.ops._registry import operator, shape_of, without_derivative
 from fbgemm_gpu.ops._segments import (
     check_indices,
     check_lengths,
@@ -61,6 +61,7 @@ def _inverse(order: Tensor) -> Tensor:
     return torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
 
 
+@without_derivative
 @operator(
     f"block_bucketize_sparse_features_inference({_HEAD}, Tensor? weights=None, {_LAYOUT}, "
     f"bool return_bucket_mapping=False, {_TAIL}) "
@@ -156,6 +157,7 @@ def _shape(
     )
 
 
+@without_derivative
 @operator(
     f"block_bucketize_sparse_features({_HEAD}, Tensor? weights=None, {_LAYOUT}, {_TAIL}) "
     "-> (Tensor, Tensor, Tensor?, Tensor?, Tensor?)"
@@ -186,6 +188,7 @@ def _(*args: Any) -> Results:
     return _shape(*args[:7])[:5]
 
 
+@without_derivative
 @operator(
     f"block_bucketize_sparse_features_2d_weights({_HEAD}, Tensor weights, SymInt weights_dim=1, "
     f"{_LAYOUT}, {_TAIL}) -> (Tensor, Tensor, Tensor, Tensor?, Tensor?)"
@@ -213,6 +216,7 @@ def _(*args: Any) -> Results:
     return _shape(*(*args[:6], weights))[:5]
 
 
+@without_derivative
 @operator(
     "bucketize_sparse_features(Tensor lengths, Tensor indices, bool bucketize_pos, "
     "SymInt my_size, Tensor? weights=None) -> (Tensor, Tensor, Tensor?, Tensor?)"

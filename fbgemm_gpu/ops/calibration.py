@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fbgemm_gpu.ops._checks import FLOAT_DTYPES, INDEX_DTYPES, require, require_dtype
-from fbgemm_gpu.ops._registry import operator, shape_of
+from fbgemm_gpu.ops._registry import operator, shape_of, without_derivative
 from fbgemm_gpu.ops._segments import check_lengths, offsets_of
 
 
@@ -67,6 +67,7 @@ def _blend(
     return blended.where(seen > in_use_after, predictions).to(logit.dtype).view(logit.shape), bins
 
 
+@without_derivative
 @operator(
     "histogram_binning_calibration(Tensor logit, Tensor bin_num_examples, "
     "Tensor bin_num_positives, float positive_weight, float lower_bound, float upper_bound, "
@@ -101,6 +102,7 @@ def calibrate(
     return _blend(logit, predictions, bins, examples, positives, in_use_after, weight)
 
 
+@without_derivative
 @operator(
     "histogram_binning_calibration_by_feature(Tensor logit, Tensor segment_value, "
     "Tensor segment_lengths, SymInt num_segments, Tensor bin_num_examples, "
@@ -141,6 +143,7 @@ def calibrate_by_feature(
     return _blend(logit, predictions, bins, examples, positives, in_use_after, weight)
 
 
+@without_derivative
 @operator(
     "generic_histogram_binning_calibration_by_feature(Tensor logit, Tensor segment_value, "
     "Tensor segment_lengths, SymInt num_segments, Tensor bin_num_examples, "

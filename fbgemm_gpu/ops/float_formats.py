@@ -11,7 +11,7 @@ from fbgemm_gpu.ops._checks import (
     require_dtype,
 )
 from fbgemm_gpu.ops._minifloat import hfp8, power_of_two
-from fbgemm_gpu.ops._registry import operator, shape_of
+from fbgemm_gpu.ops._registry import operator, shape_of, without_derivative
 
 
 @operator(
@@ -51,6 +51,7 @@ def dequantize_hfp8(input: Tensor, ebits: int, exponent_bias: int) -> Tensor:
     return hfp8(ebits, exponent_bias).decode(input.contiguous())
 
 
+@without_derivative
 @operator("FloatToBfloat16Quantized(Tensor input) -> Tensor")
 def quantize_bfloat16(input: Tensor) -> Tensor:
     """Rounds to BF16 with ties away from zero, where ``Tensor.bfloat16`` takes the even one.
@@ -72,6 +73,7 @@ def _empty_bfloat16(input: Tensor) -> Tensor:
     return input.new_empty(input.shape, dtype=torch.bfloat16)
 
 
+@without_derivative
 @operator("_saturating_cast(Tensor input, int output_dtype) -> Tensor")
 def _saturating_cast(input: Tensor, output_dtype: int) -> Tensor:
     output = _empty_cast(input, output_dtype)
@@ -85,6 +87,7 @@ def _empty_cast(input: Tensor, output_dtype: int) -> Tensor:
     return input.new_empty(input.shape, dtype=output_dtype_of(output_dtype))
 
 
+@without_derivative
 @operator("Bfloat16QuantizedToFloat(Tensor input) -> Tensor")
 def dequantize_bfloat16(input: Tensor) -> Tensor:
     """Widens BF16 of any shape to FP32.
@@ -96,6 +99,7 @@ def dequantize_bfloat16(input: Tensor) -> Tensor:
     return _empty_floats(input).copy_(input.detach())
 
 
+@without_derivative
 @operator(
     "FloatToMSFPQuantized(Tensor input, int bounding_box_size, int ebits, int mbits, int bias, "
     "float min_pos, float max_pos) -> Tensor"
@@ -136,6 +140,7 @@ def quantize_msfp(
     return ((x.abs() / step).round() * step).clamp(max=max_pos).float().copysign(x)
 
 
+@without_derivative
 @operator("MSFPQuantizedToFloat(Tensor input, int ebits, int mbits, int bias) -> Tensor")
 def dequantize_msfp(input: Tensor, ebits: int, mbits: int, bias: int) -> Tensor:
     """Copies the result of ``FloatToMSFPQuantized``, which is FP32 already.

@@ -16,13 +16,14 @@ from fbgemm_gpu.ops._checks import (
     require_dims,
     require_dtype,
 )
-from fbgemm_gpu.ops._registry import operator, shape_of
+from fbgemm_gpu.ops._registry import operator, shape_of, without_derivative
 
 
 def _rows(matrix: Tensor) -> int:
     return math.prod(matrix.shape[:-1])
 
 
+@without_derivative
 @operator(
     "_quantize_scaled_fp8(Tensor input, int? measured_rows, float limit, ScalarType dtype) "
     "-> (Tensor, Tensor)"
@@ -78,6 +79,7 @@ def _quantize(
     return [codes, scale]
 
 
+@without_derivative
 @operator(
     "quantize_fp8_per_row(Tensor input, Tensor? bs=None, Tensor? scale_ub=None, "
     "ScalarType? output_dtype=None, bool stochastic_rounding=False) -> Tensor[]"
@@ -114,6 +116,7 @@ def _(
     return _quantize(input, None, None, output_dtype or torch.float8_e4m3fn, False)
 
 
+@without_derivative
 @operator(
     "quantize_fp8_per_tensor(Tensor input, Tensor? bs=None, Tensor? scale_ub=None, "
     "bool stochastic_rounding=False) -> Tensor[]"
@@ -173,6 +176,7 @@ def _rowwise(
     return result.copy_(XQ.float() @ WQ.float().mT * scales + added)
 
 
+@without_derivative
 @operator(
     "f8f8bf16_rowwise(Tensor XQ, Tensor WQ, Tensor x_scale, Tensor w_scale, Tensor? bias=None, "
     "bool use_fast_accum=True) -> Tensor"
@@ -197,6 +201,7 @@ def f8f8bf16_rowwise(
     return _rowwise(XQ, WQ, x_scale, w_scale, bias, False)
 
 
+@without_derivative
 @operator(
     "f8f8bf16_rowwise_batched(Tensor XQ, Tensor WQ, Tensor x_scale, Tensor w_scale, "
     "Tensor? bias=None, bool use_fast_accum=True, Tensor(a!)? output=None) -> Tensor"
@@ -232,6 +237,7 @@ def _(XQ: Tensor, WQ: Tensor, *options: object) -> Tensor:
     return _empty_product(XQ, WQ, True)
 
 
+@without_derivative
 @operator(
     "f8f8bf16_tensorwise(Tensor XQ, Tensor WQ, float scale, bool use_fast_accum=True) -> Tensor"
 )
@@ -257,6 +263,7 @@ def _block_scaled(codes: Tensor, scale: Tensor, name: str, height: int, width: i
     return codes.float() * scales.view(codes.shape)
 
 
+@without_derivative
 @operator(
     "f8f8bf16_blockwise(Tensor XQ, Tensor WQ, Tensor x_scale, Tensor w_scale, int block_m=128, "
     "int block_n=128, int block_k=128) -> Tensor"

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fbgemm_gpu.ops._checks import INDEX_DTYPES, InputError, require, require_dtype
-from fbgemm_gpu.ops._registry import operator, shape_of
+from fbgemm_gpu.ops._registry import operator, shape_of, without_derivative
 from fbgemm_gpu.ops._segments import check_offsets, require_fits, size_or_unbacked
 
 Combined = tuple[Tensor, Tensor, Tensor]
@@ -66,6 +66,7 @@ def _combined(
     return combined, torch.cat(bags), all_weights
 
 
+@without_derivative
 @operator(
     f"tbe_input_combine({_WITH_OFFSETS}) -> (Tensor, Tensor, Tensor)",
     f"padding_fused_tbe_input_combine({_WITH_OFFSETS}, int batch_size) -> (Tensor, Tensor, Tensor)",
@@ -116,6 +117,7 @@ def combine_with_offsets(
     return _combined(indices, [*starts, end], per_sample_weights, used)
 
 
+@without_derivative
 @operator(
     f"tbe_input_combine_with_length({_WITH_LENGTHS}) -> (Tensor, Tensor, Tensor)",
     f"padding_fused_tbe_input_combine_with_length({_WITH_LENGTHS}, int batch_size) "

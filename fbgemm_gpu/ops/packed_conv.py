@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fbgemm_gpu.ops._checks import require, require_dims
-from fbgemm_gpu.ops._registry import operator, shape_of
+from fbgemm_gpu.ops._registry import operator, shape_of, without_derivative
 from fbgemm_gpu.ops.packed_gemm import checked_layout, integer_product
 
 
@@ -30,6 +30,7 @@ def _output_image(
     return sizes
 
 
+@without_derivative
 @operator(
     "_packed_quantized_conv2d(Tensor input, float scale, int zero_point, Tensor packed, "
     "int out_features, Tensor? bias, bool relu, ScalarType output_dtype, float output_scale, "

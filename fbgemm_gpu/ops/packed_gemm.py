@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 from fbgemm_gpu.ops import _affine
 from fbgemm_gpu.ops._checks import FLOAT_DTYPES, require, require_dims, require_dtype
 from fbgemm_gpu.ops._packed_layout import FORMATS, Layout
-from fbgemm_gpu.ops._registry import operator, shape_of
+from fbgemm_gpu.ops._registry import operator, shape_of, without_derivative
 
 _INT8, _UINT8 = (-128, 127), (0, 255)
 _DEFAULT_GROUP_SIZE = 32
@@ -135,6 +135,7 @@ def _scaled(sums: Tensor, scales: Tensor, bias: Tensor | None, relu: bool) -> Te
     return result.relu() if relu else result
 
 
+@without_derivative
 @operator(
     "_packed_linear(Tensor input, Tensor packed, int out_features, Tensor? bias, bool dynamic, "
     "bool relu) -> Tensor"
@@ -201,6 +202,7 @@ def integer_product(
     return result.to(output_dtype)
 
 
+@without_derivative
 @operator(
     "_packed_quantized_linear(Tensor input, float scale, int zero_point, Tensor packed, "
     "int out_features, Tensor? bias, bool relu, ScalarType output_dtype, float output_scale, "

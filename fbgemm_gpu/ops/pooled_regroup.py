@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fbgemm_gpu.ops._checks import INDEX_DTYPES, InputError, require, require_dtype
-from fbgemm_gpu.ops._registry import composite, gradient_of, operator, shape_of
+from fbgemm_gpu.ops._registry import autocast_as, composite, gradient_of, operator, shape_of
 from fbgemm_gpu.ops._segments import offsets_of, ranges
 
 _ARGUMENTS = (
@@ -54,6 +54,7 @@ def _joined_columns(
     return ranges(offsets_of(sizes)[which] + column, width)
 
 
+@autocast_as("cat")
 @operator(
     f"permute_multi_embedding({_ARGUMENTS}) -> Tensor[]",
     f"permute_multi_embedding_function({_ARGUMENTS}, bool reverse=False) -> Tensor[]",

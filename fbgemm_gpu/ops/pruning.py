@@ -13,7 +13,7 @@ from fbgemm_gpu.ops._features import (
     table_offsets,
 )
 from fbgemm_gpu.ops._hashes import avalanche_32, avalanche_64, unsigned_remainder
-from fbgemm_gpu.ops._registry import operator, shape_of
+from fbgemm_gpu.ops._registry import operator, shape_of, without_derivative
 from fbgemm_gpu.ops._segments import check_indices, size_or_unbacked
 
 PRUNED = FREE = -1
@@ -31,6 +31,7 @@ def _check_prune_arguments(weight: Tensor, indicator: Tensor, dtype: torch.dtype
     )
 
 
+@without_derivative
 @operator(
     "embedding_bag_rowwise_prune(Tensor weight, Tensor indicator, float threshold, "
     "ScalarType compressed_indices_dtype, bool abs=True, SymInt min_num_rows=0, "

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fbgemm_gpu.ops._checks import InputError, require, require_dtype
-from fbgemm_gpu.ops._registry import gradient_of, operator, shape_of
+from fbgemm_gpu.ops._registry import gradient_of, operator, shape_of, without_derivative
 from fbgemm_gpu.ops._segments import (
     check_offsets,
     check_size_hint,
@@ -57,6 +57,7 @@ def _padded(rows: Tensor, columns: int) -> Tensor:
     return torch.cat([rows, rows.new_zeros(len(rows), columns - rows.shape[1])], 1).flatten()
 
 
+@without_derivative
 @operator(
     "reorder_batched_ad_lengths(Tensor cat_ad_lengths, Tensor batch_offsets, "
     "SymInt num_ads_in_batch, bool broadcast_lengths=False, SymInt max_batch_size=0) -> Tensor"
@@ -137,6 +138,7 @@ def _reorder(
 _OFFSETS = "Tensor reordered_cat_ad_offsets, Tensor batch_offsets, SymInt num_ads_in_batch"
 
 
+@without_derivative
 @operator(
     f"reorder_batched_ad_indices(Tensor cat_ad_offsets, Tensor cat_ad_indices, {_OFFSETS}, "
     "bool broadcast_indices=False, SymInt num_indices_after_broadcast=-1) -> Tensor"
@@ -177,6 +179,7 @@ def _empty_indices(inputs: list[Tensor], broadcast: bool = False, hint: int = -1
     return inputs[0].new_empty(size_or_unbacked(hint if hint >= 0 else None))
 
 
+@without_derivative
 @operator(
     f"cat_reorder_batched_ad_indices(Tensor cat_ad_offsets, Tensor[] cat_ad_indices, {_OFFSETS}, "
     "bool broadcast_indices, SymInt total_num_indices, bool pinned_memory=False, "

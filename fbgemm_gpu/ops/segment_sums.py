@@ -14,7 +14,12 @@ from fbgemm_gpu.ops._checks import (
     require_dims,
     require_dtype,
 )
-from fbgemm_gpu.ops._registry import gradient_of, operator, shape_of, without_gradient
+from fbgemm_gpu.ops._registry import (
+    gradient_of,
+    operator,
+    shape_of,
+    without_derivative,
+)
 from fbgemm_gpu.ops._segments import check_offsets, segment_ids
 
 _SUMMED_DTYPES = (*INDEX_DTYPES, *FLOAT_DTYPES, torch.float64)
@@ -36,7 +41,7 @@ def _complete(terms: Tensor, name: str) -> Tensor:
     return torch.nn.functional.pad(_inclusive(terms, name), (1, 0))
 
 
-@without_gradient
+@without_derivative
 @operator("asynchronous_inclusive_cumsum(Tensor t_in) -> Tensor")
 def inclusive_cumsum(t_in: Tensor) -> Tensor:
     """The sum of each element and all before it.
@@ -49,7 +54,7 @@ def inclusive_cumsum(t_in: Tensor) -> Tensor:
     return _inclusive(t_in.flatten(), "t_in").view(t_in.shape)
 
 
-@without_gradient
+@without_derivative
 @operator("asynchronous_exclusive_cumsum(Tensor t_in) -> Tensor")
 def exclusive_cumsum(t_in: Tensor) -> Tensor:
     """The sum of all elements before each one.
@@ -67,7 +72,7 @@ def _(t_in: Tensor) -> Tensor:
     return t_in.new_empty(t_in.shape)
 
 
-@without_gradient
+@without_derivative
 @operator("asynchronous_complete_cumsum(Tensor t_in) -> Tensor")
 def complete_cumsum(t_in: Tensor) -> Tensor:
     """Turns lengths into offsets: the prefix sums from 0 to the total.
@@ -82,7 +87,7 @@ def complete_cumsum(t_in: Tensor) -> Tensor:
     return _complete(t_in, "t_in")
 
 
-@without_gradient
+@without_derivative
 @operator("asynchronous_batched_complete_cumsum(Tensor values) -> Tensor")
 def batched_complete_cumsum(values: Tensor) -> Tensor:
     """The prefix sums of each row, from 0 to its total.

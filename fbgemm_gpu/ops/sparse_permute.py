@@ -12,7 +12,14 @@ import torch
 from torch import Tensor
 
 from fbgemm_gpu.ops._checks import require, require_dims, require_dtype
-from fbgemm_gpu.ops._registry import composite, gradient_of, operator, shape_of, traced_as
+from fbgemm_gpu.ops._registry import (
+    composite,
+    gradient_of,
+    operator,
+    shape_of,
+    traced_as,
+    without_derivative,
+)
 from fbgemm_gpu.ops._segments import (
     check_indices,
     check_lengths,
@@ -175,6 +182,7 @@ _differentiate(permute_2d_flat, "permute_2D_sparse_data_input1D", weights_at=4)
 _differentiate(permute_1d, "permute_1D_sparse_data", weights_at=3)
 
 
+@without_derivative
 @operator(
     f"permute_2D_sparse_preallocated_out({_ARGUMENTS}, {_OPTIONS}, "
     "Tensor(a!)? permuted_lengths_out=None, Tensor(b!)? permuted_indices_out=None, "

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fbgemm_gpu.ops._checks import FLOAT_DTYPES, INDEX_DTYPES, InputError, require, require_dtype
-from fbgemm_gpu.ops._registry import gradient_of, operator, shape_of
+from fbgemm_gpu.ops._registry import differentiated_plainly, gradient_of, operator, shape_of
 from fbgemm_gpu.ops._segments import check_offsets, segment_ids
 
 
@@ -80,6 +80,7 @@ def _empty_sums(weight: Tensor, table_offsets: Tensor, offsets: Tensor, indices:
     return weight.new_empty((weight.shape[0], *_sizes(table_offsets, offsets)))
 
 
+@differentiated_plainly
 @operator(
     "_batched_unary_embeddings_backward(Tensor grad, Tensor table_offsets, Tensor offsets, "
     "Tensor indices, SymInt rows) -> Tensor"

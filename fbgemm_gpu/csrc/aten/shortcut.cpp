@@ -21,7 +21,7 @@ bool has_tangent(const c10::IValue& value) {
   return value.toTensor().defined() && value.toTensor()._fw_grad(0).defined();
 }
 
-// A kernel in Python serves every autograd key but the CPU's, so any other leads to it.
+// A kernel in Python serves every autograd key but the CPU's and the GPU's, so any other leads to it.
 c10::DispatchKeySet toward_python(c10::DispatchKeySet keys) {
   return (keys & c10::after_autograd_keyset).add(c10::DispatchKey::AutogradOther);
 }
@@ -87,7 +87,10 @@ extern "C" {
 
 // For an operator of fbgemm that has a kernel for the key Autograd.
 void fbgemm_add_autograd_shortcut(const char* name) {
-  library().impl(name, torch::CppFunction::makeFromBoxedFunction<skip_or_record>());
+  using enum c10::DispatchKey;
+  for (torch::Library* own : {&library<AutogradCPU>(), &library<AutogradCUDA>()}) {
+    own->impl(name, torch::CppFunction::makeFromBoxedFunction<skip_or_record>());
+  }
 }
 
 void fbgemm_add_list_copier(const char* name) {

@@ -90,11 +90,7 @@ def delegate(op: Any, *args: Any, **names: str) -> Any:
     `names` gives what that one calls the arguments.
     """
     try:
-        if torch._C._any_requires_grad(*args):
-            return op(*args)
-        # On small inputs, the detour through autograd's Python kernel takes as long as the rest.
-        with torch._C._AutoDispatchBelowAutograd():
-            return op(*args)
+        return op(*args)
     except RuntimeError as error:
         name, _, message = str(error).partition(": ")
         if name != op.name():

@@ -7,7 +7,13 @@ from torch import Tensor
 
 from fbgemm_gpu.ops._checks import InputError, require
 from fbgemm_gpu.ops._features import flat_integers
-from fbgemm_gpu.ops._registry import composite, gradient_of, operator, shape_of
+from fbgemm_gpu.ops._registry import (
+    composite,
+    differentiated_plainly,
+    gradient_of,
+    operator,
+    shape_of,
+)
 from fbgemm_gpu.ops._segments import (
     check_indices,
     check_offsets,
@@ -139,6 +145,7 @@ def keyed_jagged_index_select_dim1_forward(
     return [*selected, selected[1].cumsum(0, dtype=lengths.dtype), saved]
 
 
+@differentiated_plainly
 @operator(
     "keyed_jagged_index_select_dim1_backward(Tensor grad, Tensor indices, Tensor grad_offsets, "
     "Tensor output_offsets, Tensor saved_tensor) -> Tensor"
@@ -173,7 +180,7 @@ def keyed_jagged_index_select_dim1_backward(
         "grad_offsets must be the ends of the bags that indices select from output_offsets",
     )
     starts = _selected(bounds[:-1], chosen, batch_size)
-    return ops._add_ranges(grad.detach(), starts, lengths, rows)
+    return ops._add_ranges(grad, starts, lengths, rows)
 
 
 @shape_of(keyed_jagged_index_select_dim1_backward)

@@ -7,7 +7,14 @@ from torch import Tensor
 
 from fbgemm_gpu._script_classes import add_offsets_shortcut
 from fbgemm_gpu.ops._checks import InputError, require_dims
-from fbgemm_gpu.ops._registry import composite, gradient_of, operator, shape_of
+from fbgemm_gpu.ops._registry import (
+    autocast_as,
+    composite,
+    differentiated_plainly,
+    gradient_of,
+    operator,
+    shape_of,
+)
 from fbgemm_gpu.ops._segments import check_offsets
 from fbgemm_gpu.ops.jagged._common import (
     by_length,
@@ -25,6 +32,7 @@ from fbgemm_gpu.ops.jagged._common import (
 ops = torch.ops.fbgemm
 
 
+@autocast_as("bmm")
 @operator(
     "jagged_dense_bmm_forward(Tensor x_values, Tensor x_offsets, Tensor y, int max_L) -> Tensor"
 )
@@ -80,6 +88,7 @@ def jagged_dense_bmm(
 add_offsets_shortcut("jagged_dense_bmm")
 
 
+@autocast_as("bmm")
 @operator(
     "jagged_jagged_bmm(Tensor x_values, Tensor y_values, Tensor x_offsets, int max_L) -> Tensor",
     "jagged_jagged_bmm_forward(Tensor x_values, Tensor y_values, Tensor x_offsets, int max_L) "
@@ -132,6 +141,7 @@ def _heads_and_width(v: Tensor, a_values: Tensor, a_offsets: Tensor) -> tuple[in
     return heads, columns // heads
 
 
+@autocast_as("bmm")
 @operator(
     "batched_dense_vec_jagged_2d_mul(Tensor v, Tensor a_values, Tensor a_offsets) -> Tensor",
     "batched_dense_vec_jagged_2d_mul_forward(Tensor v, Tensor a_values, Tensor a_offsets) "
@@ -161,6 +171,7 @@ def _(v: Tensor, a_values: Tensor, a_offsets: Tensor) -> Tensor:
     return v.new_empty(v.shape[0], _heads_and_width(v, a_values, a_offsets)[1])
 
 
+@differentiated_plainly
 @operator(
     "batched_dense_vec_jagged_2d_mul_backward(Tensor grad_output, Tensor v, Tensor a_values, "
     "Tensor a_offsets) -> (Tensor, Tensor)"

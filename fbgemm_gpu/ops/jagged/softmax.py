@@ -6,7 +6,13 @@ import torch
 from torch import Tensor
 
 from fbgemm_gpu._script_classes import add_offsets_shortcut
-from fbgemm_gpu.ops._registry import composite, gradient_of, operator, shape_of
+from fbgemm_gpu.ops._registry import (
+    composite,
+    differentiated_plainly,
+    gradient_of,
+    operator,
+    shape_of,
+)
 from fbgemm_gpu.ops._segments import check_offsets
 from fbgemm_gpu.ops.jagged._common import (
     by_length,
@@ -44,6 +50,7 @@ def jagged_softmax_forward(values: Tensor, x_offsets: Tensor, max_L: int) -> Ten
     return output
 
 
+@differentiated_plainly
 @operator(
     "jagged_softmax_backward(Tensor grad_output, Tensor output, Tensor x_offsets, int max_L) "
     "-> Tensor"

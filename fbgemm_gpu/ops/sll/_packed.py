@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fbgemm_gpu.ops._checks import InputError, require, require_dims
 from fbgemm_gpu.ops._features import flat_integers
-from fbgemm_gpu.ops._registry import operator, shape_of
+from fbgemm_gpu.ops._registry import differentiated_plainly, operator, shape_of
 from fbgemm_gpu.ops._segments import check_offsets, check_size_hint, offsets_of, size_or_unbacked
 from fbgemm_gpu.ops.jagged._common import (
     by_size,
@@ -51,6 +51,7 @@ def by_shape(rows: Tensor, columns: Tensor, limit: int) -> Iterator[tuple[Tensor
         yield segments, spans(starts[segments], m * n).view(-1, m, n)[:, :limit, :limit]
 
 
+@differentiated_plainly
 @operator(
     "_jagged_outer_product(Tensor x, Tensor y, Tensor x_offsets, Tensor y_offsets, int limit, "
     "SymInt? size) -> Tensor"
@@ -79,6 +80,7 @@ def _(x: Tensor, y: Tensor, left: Tensor, right: Tensor, limit: int, size: int |
     return x.new_empty(size_or_unbacked(size))
 
 
+@differentiated_plainly
 @operator(
     "_apply_packed_matrices(Tensor x, Tensor y, Tensor output_offsets, Tensor y_offsets, "
     "int limit, SymInt rows, bool transposed) -> Tensor"

@@ -7,7 +7,14 @@ import torch
 from torch import Tensor
 
 from fbgemm_gpu.ops._checks import require_dims
-from fbgemm_gpu.ops._registry import composite, gradient_of, operator, shape_of
+from fbgemm_gpu.ops._registry import (
+    autocast_as,
+    composite,
+    differentiated_plainly,
+    gradient_of,
+    operator,
+    shape_of,
+)
 from fbgemm_gpu.ops._segments import check_offsets
 from fbgemm_gpu.ops.jagged._common import (
     by_length,
@@ -52,6 +59,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, limit: int, use_ma
     return output
 
 
+@autocast_as("bmm")
 @operator(
     "sll_jagged_flash_attention_basic(Tensor q_weights, Tensor k_weights, Tensor v_weights, "
     "Tensor offsets, int max_seq_len, bool use_mask=False, bool allow_tf32=True) -> Tensor"
@@ -78,6 +86,7 @@ def attention(
     return _attend(q_weights, k_weights, v_weights, offsets, max_seq_len, use_mask)
 
 
+@autocast_as("bmm")
 @operator(
     "sll_multi_head_jagged_flash_attention(Tensor q_weights, Tensor k_weights, Tensor v_weights, "
     "Tensor offsets, int max_seq_len, bool allow_tf32=True) -> Tensor"
@@ -107,6 +116,7 @@ def _(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
     return v.new_empty(v.shape)
 
 
+@differentiated_plainly
 @operator(
     "_jagged_attention_backward(Tensor grad_output, Tensor q, Tensor k, Tensor v, Tensor offsets, "
     "int max_seq_len, bool use_mask) -> (Tensor, Tensor, Tensor)"
@@ -144,6 +154,7 @@ def _(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     return gradients(ctx, *grads)
 
 
+@autocast_as("bmm")
 @composite(
     "sll_jagged_dense_flash_attention(Tensor q_weights, Tensor k_weights, Tensor v_weights, "
     "Tensor attn_bias, Tensor offsets, int max_seq_len, bool allow_tf32=True) -> Tensor"

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fbgemm_gpu.ops._checks import require_dtype
-from fbgemm_gpu.ops._registry import composite, gradient_of, operator, shape_of
+from fbgemm_gpu.ops._registry import autocast_as, composite, gradient_of, operator, shape_of
 from fbgemm_gpu.ops._segments import check_offsets
 from fbgemm_gpu.ops.jagged._common import (
     delegate,
@@ -104,6 +104,7 @@ def jagged_dense_elementwise_add(
     return delegate(add, x, [x_offsets], y, **_NAMES)[0]
 
 
+@autocast_as("cat")
 @operator(
     "sll_dense_jagged_cat_jagged_out(Tensor a, Tensor b, Tensor a_offsets, int max_seq_len) "
     "-> (Tensor, Tensor)"

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fbgemm_gpu.ops._checks import require_dims
-from fbgemm_gpu.ops._registry import gradient_of, operator, shape_of
+from fbgemm_gpu.ops._registry import autocast_as, gradient_of, operator, shape_of
 from fbgemm_gpu.ops._segments import check_offsets, size_or_unbacked
 from fbgemm_gpu.ops.jagged._common import (
     gradients,
@@ -37,6 +37,7 @@ def _check_packed(name: str, lengths: Tensor, offsets: Tensor, starts: Tensor) -
     require_entries(offsets, f"{name}_offsets", starts, "the matrices' shapes")
 
 
+@autocast_as("bmm")
 @operator(f"sll_jagged_jagged_bmm_jagged_out{_ARGUMENTS}")
 def jagged_jagged_bmm(
     x: Tensor,
@@ -81,6 +82,7 @@ def _(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     return gradients(ctx, grad_x, grad_y)
 
 
+@autocast_as("bmm")
 @operator(f"sll_array_jagged_bmm_jagged_out{_ARGUMENTS}")
 def array_jagged_bmm(
     x: Tensor,

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fbgemm_gpu.ops._checks import InputError, require, require_dims, require_dtype
 from fbgemm_gpu.ops._features import flat_integers
-from fbgemm_gpu.ops._registry import gradient_of, operator, shape_of
+from fbgemm_gpu.ops._registry import differentiated_plainly, gradient_of, operator, shape_of
 from fbgemm_gpu.ops._segments import check_lengths, check_offsets, offsets_of, size_or_unbacked
 from fbgemm_gpu.ops.jagged._common import (
     gradients,
@@ -72,6 +72,7 @@ def softmax(
     return output
 
 
+@differentiated_plainly
 @operator(
     "_square_softmax_backward(Tensor grad_output, Tensor output, Tensor offsets, "
     "Tensor offsets_total, bool transpose) -> Tensor"

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fbgemm_gpu.ops._checks import output_dtype_of, require, require_dtype
 from fbgemm_gpu.ops._features import feature_bounds, feature_ids
-from fbgemm_gpu.ops._registry import operator, shape_of
+from fbgemm_gpu.ops._registry import operator, shape_of, without_derivative
 from fbgemm_gpu.ops.tbe._bounds import UNCHECKED
 from fbgemm_gpu.ops.tbe._layout import CODE_BITS, Feature, RowFormat, as_layout, row_bytes
 from fbgemm_gpu.ops.tbe._plan import UNPOOLED
@@ -41,6 +41,7 @@ def _layout_of(
     return as_layout(features), dims, [at in (_MANAGED, _MANAGED_CACHING) for at in descriptions[0]]
 
 
+@without_derivative
 @operator(
     "int_nbit_split_embedding_codegen_lookup_function(Tensor dev_weights, Tensor uvm_weights, "
     "Tensor weights_placements, Tensor weights_offsets, Tensor weights_tys, Tensor D_offsets, "
