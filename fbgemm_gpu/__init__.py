@@ -1,6 +1,8 @@
 """An independent implementation of FBGEMM_GPU. Importing it registers ``torch.ops.fbgemm``."""
 
 from fbgemm_gpu import _native, _script_classes, _version, kernels, ops  # noqa: F401
+from fbgemm_gpu._core import compiled as _compiled  # noqa: F401  # these two declare operators
+from fbgemm_gpu._core import saved as _saved  # noqa: F401
 
 if _version.IS_INFERENCE_ONLY:
     from fbgemm_gpu import _inference_only  # noqa: F401

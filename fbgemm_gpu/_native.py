@@ -4,7 +4,6 @@ import ctypes
 import os
 import platform
 import struct
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import count, takewhile
@@ -18,16 +17,6 @@ from fbgemm_gpu import _version
 # Of a 64-bit header: the magic number, the processor, and the place and size of the last table.
 _ELF_HEADER = struct.Struct("=4s14xH20xQ10xHH")
 _ELF_MACHINES = {62: "x86_64", 183: "aarch64"}
-
-
-@ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_char_p)
-def _warn(message: bytes) -> bool:
-    try:
-        # A registry of its own would remember every distinct message for ever.
-        warnings.warn_explicit(message.decode(), UserWarning, "fbgemm_gpu", 0, "fbgemm_gpu")
-    except Warning:
-        return False
-    return True
 
 
 class _NoLibrary:
@@ -92,7 +81,6 @@ def _load() -> Any:
     library = _open(Path(__file__).with_name("libfbgemm_ops.so"))
     library.fbgemm_initialize.restype = library.fbgemm_isa_name.restype = ctypes.c_char_p
     library.fbgemm_advise_huge_pages.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
-    library.fbgemm_send_warnings_to(_warn)
     if reason := library.fbgemm_initialize():
         raise ImportError(reason.decode(errors="replace"))
     return library

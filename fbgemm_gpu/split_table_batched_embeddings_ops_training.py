@@ -45,8 +45,8 @@ from fbgemm_gpu._compat.options.optimizer import (
     WeightDecayMode,
 )
 from fbgemm_gpu._compat.options.optimizer_types import OptimType
+from fbgemm_gpu._compat.placement import construct_split_state
 from fbgemm_gpu._compat.training.module import RESParams, SplitTableBatchedEmbeddingBagsCodegen
 from fbgemm_gpu._compat.utils.loader import load_torch_module
 from fbgemm_gpu._compat.variable_batch import generate_vbe_metadata
 from fbgemm_gpu._compat.writeback import compute_writeback_indices_dispatch, writeback_gradient
-from fbgemm_gpu._core.tables import construct_split_state

@@ -1,4 +1,4 @@
-"""What a module shows of its cache. Where no table is cached, every count stays zero."""
+"""What FBGEMM's modules show of their cache. Where no table is cached, every count stays zero."""
 
 import logging
 from collections.abc import Callable
@@ -7,9 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fbgemm_gpu._compat.options import MAX_PREFETCH_DEPTH, EmbeddingLocation, RecordCacheMetrics
 from fbgemm_gpu._compat.options.cache import DEFAULT_ASSOC, CacheAlgorithm, UVMCacheStatsIndex
-from fbgemm_gpu._compat.options.embedding import MAX_PREFETCH_DEPTH, RecordCacheMetrics
-from fbgemm_gpu._core.errors import ensure
+from fbgemm_gpu._core.errors import ensure, finite_number, member_of, whole_number
+from fbgemm_gpu._core.rows import InPlace
+from fbgemm_gpu._core.tables import Tables
+from fbgemm_gpu._storage.row_cache import RowCache
 
 
 class derived:
@@ -26,35 +29,69 @@ def of_cache(name: str, otherwise: Callable[[Any], Any]) -> derived:
     return derived(lambda m: otherwise(m) if m._cache is None else getattr(m._cache, name))
 
 
-class Uncached:
+def cache_options(
+    locations: list[Any], algorithm: Any, load_factor: float, sets: int, ways: int
+) -> dict[str, Any] | None:
+    """In plain types, for pickles. None if no table is cached."""
+    is_cached = [location == EmbeddingLocation.MANAGED_CACHING for location in locations]
+    if not any(is_cached):
+        return None
+    ensure(ways in (1, 32, 64), f"cache_assoc must be 1, 32 or 64, not {ways}")
+    return {
+        "is_cached": is_cached,
+        "is_lfu": member_of(CacheAlgorithm, algorithm, "cache_algorithm") == CacheAlgorithm.LFU,
+        "load_factor": finite_number(load_factor, "cache_load_factor", 0),
+        "sets": whole_number(max(sets, 0), "cache_sets", 0),
+        "ways": ways,
+    }
+
+
+class CacheViews:
     current_device: torch.device
     feature_table_map: list[int]
-    _cache: Any = None
-    _cache_options: Any = None
-    _unified_options: Any = None
-    _MISS_COUNTS = 2
+    cache_algorithm: CacheAlgorithm
+    cache_reserved_memory: float
+    uvm_host_mapped: bool
+    _tables: Tables
+    _cache_options: Any
+    _cache: Any = None  # a RowCache
+    _IS_SERVED = False
 
-    # Defaults, for modules that were pickled without them.
-    cache_algorithm: Any = CacheAlgorithm.LRU
-    cache_assoc, cache_sets, cache_reserved_memory = DEFAULT_ASSOC, 0, 0.0
-    enforce_hbm = uvm_host_mapped = False
+    cache_assoc, cache_sets, enforce_hbm = DEFAULT_ASSOC, 0, False
     max_prefetch_depth, uvm_cache_stats_size = MAX_PREFETCH_DEPTH, len(UVMCacheStatsIndex)
 
     lxu_cache_state = of_cache("state", lambda m: m._no_counts(1))
     lxu_state = of_cache("ranks", lambda m: m._no_counts(1))
     cache_hash_size_cumsum = of_cache("feature_first_ids", lambda m: m._no_counts(1))
     cache_index_table_map = of_cache("feature_of_ids", lambda m: m._no_counts(1))
+    total_cache_hash_size = of_cache("size", lambda m: 0)
     max_D_cache = of_cache("width", lambda m: 0)
-    cache_miss_counter = of_cache("miss_counts", lambda m: m._no_counts(m._MISS_COUNTS))
+    cache_miss_counter = of_cache("miss_counts", lambda m: m._no_counts(4 if m._IS_SERVED else 2))
     uvm_cache_stats = of_cache("stats", lambda m: m._no_counts(m.uvm_cache_stats_size))
     local_uvm_cache_stats = of_cache("latest_stats", lambda m: m.uvm_cache_stats.int())
 
-    def _record_nothing(
-        self, metrics: RecordCacheMetrics | None, gather_stats: bool | None
-    ) -> None:
+    def _choose_counts(self, metrics: RecordCacheMetrics | None, gathers: bool | None) -> None:
         self.record_cache_metrics = metrics or RecordCacheMetrics(False, False)
-        self.gather_uvm_cache_stats = bool(gather_stats)
-        self.total_cache_hash_size = 0
+        self.gather_uvm_cache_stats = bool(gathers)
+
+    def _cache_before(self, source: InPlace) -> RowCache:
+        """The module's cache, which is made anew only if it does not fit these rows."""
+        weights, cache = source.rows().weights, self._cache
+        if cache is None or (cache.lines.device, cache.lines.dtype) != (
+            weights.device,
+            weights.dtype,
+        ):
+            # The old one goes first, as the new one is sized by the memory that is free.
+            vars(self).pop("lxu_cache_weights", None)
+            self._cache = cache = None
+            options = self._cache_options | {
+                "metrics": self.record_cache_metrics,
+                "gathers_stats": self.gather_uvm_cache_stats,
+                "reserved_bytes": self.cache_reserved_memory,
+            }
+            self._cache = cache = RowCache(source, self._tables, options, self._IS_SERVED)
+        cache.source = source
+        return cache
 
     def _no_counts(self, size: int) -> Tensor:
         return torch.zeros(size, dtype=torch.int64, device=self.current_device)
@@ -95,6 +132,6 @@ class Uncached:
         self.local_uvm_cache_stats.zero_()
 
     def reset_cache_states(self) -> None:
-        """Empties the cache, without writing it back."""
+        """Empties the cache."""
         if self._cache is not None:
             self._cache.empty()

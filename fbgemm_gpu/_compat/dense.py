@@ -1,26 +1,23 @@
 """Tables whose gradient is an ordinary dense tensor, for any PyTorch optimizer."""
 
 import uuid
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fbgemm_gpu._compat.options.embedding import BoundsCheckMode, PoolingMode
+from fbgemm_gpu._compat.lookups import TrainableTables
+from fbgemm_gpu._compat.options import BoundsCheckMode, PoolingMode
 from fbgemm_gpu._compat.options.formats import SparseType
-from fbgemm_gpu._compat.trainable import (
-    Batch,
-    Lookup,
-    TrainableTables,
-    flat_layout,
-    is_being_saved,
-    ops,
-    widened,
-)
-from fbgemm_gpu._core.errors import ensure, member_of
+from fbgemm_gpu._compat.placement import check_fields, device_of, float_type
+from fbgemm_gpu._core.errors import member_of
 from fbgemm_gpu._core.module import StateDict
-from fbgemm_gpu._core.tables import FLOAT_OUTPUTS, Tables, check_fields, device_of, zeros
+from fbgemm_gpu._core.rows import Held, InPlace
+from fbgemm_gpu._core.saved import is_being_saved
+from fbgemm_gpu._core.step import Step, dense_gradient
+from fbgemm_gpu._core.tables import Tables, zeros
 from fbgemm_gpu._pickling import published_in
 from fbgemm_gpu.ops.tbe.blocks import flat_sizes
 
@@ -51,11 +48,7 @@ class DenseTableBatchedEmbeddingBagsCodegen(TrainableTables):
             raise NotImplementedError("use_mtia is not available: there is no MTIA back end")
         check_fields(embedding_specs, "rows", "dimension")
         pooling_mode = member_of(PoolingMode, pooling_mode, "pooling_mode")
-        precision = member_of(SparseType, weights_precision, "weights_precision")
-        ensure(
-            precision in FLOAT_OUTPUTS,
-            f"weights_precision must be FP32, FP16 or BF16, not {precision.name}",
-        )
+        precision = float_type(weights_precision, "weights_precision")
         tables = Tables.checked(embedding_specs, feature_table_map, pooling_mode)
         self.use_cpu = use_cpu or not torch.cuda.is_available()
         device = device_of(None, self.use_cpu)
@@ -73,7 +66,15 @@ class DenseTableBatchedEmbeddingBagsCodegen(TrainableTables):
         self.register_buffer(
             "bounds_check_warning", zeros(1, torch.int64, device), persistent=False
         )
-        self._gradient_layout = flat_layout(tables, torch.float32)
+        self._gradient_layout = tables.layout(torch.float32)
+        self._restore_derived(was_meta=False)
+
+    def _restore_derived(self, was_meta: bool) -> None:
+        super()._restore_derived(was_meta)
+        tensors = Held(self, trigger="weights", warning="bounds_check_warning")
+        source = InPlace(Held(self, weights="weights"), self._layout)
+        sums = partial(dense_gradient, self._gradient_layout)
+        self._step = Step(*self._modes(), tensors, source, sums)
 
     def _own_weights(self) -> Tensor:
         return self.weights
@@ -93,18 +94,14 @@ class DenseTableBatchedEmbeddingBagsCodegen(TrainableTables):
         feature_requires_grad: Tensor | None = None,
         batch_size_per_feature_per_rank: list[list[int]] | None = None,
     ) -> Tensor:
-        """As the fused module's `forward`, except that a bad index or offset always raises."""
+        """As the fused module's `forward`. A bad index or offset raises."""
         wanted, sizes = feature_requires_grad, batch_size_per_feature_per_rank
         if torch.jit.is_scripting():
             return self._saved_forward(indices, offsets, per_sample_weights, wanted, sizes)
         else:
             if is_being_saved(indices):
                 return self._saved_forward(indices, offsets, per_sample_weights, wanted, sizes)
-            if wanted is not None:
-                self._check_feature_flags(wanted)
-            blocks, size = self._blocks(sizes, offsets, None, None)
-            inputs = widened(indices), widened(offsets), blocks, size, wanted
-            return Lookup.apply(self.weights, per_sample_weights, None, self, *inputs, None, None)
+            return self._step(indices, offsets, per_sample_weights, wanted, sizes)
 
     def _saved_forward(
         self,
@@ -129,10 +126,6 @@ class DenseTableBatchedEmbeddingBagsCodegen(TrainableTables):
             flat_sizes(sizes, len(self._feature_dims)),
             self._gradient_layout,
         )
-
-    def _take_gradient(self, batch: Batch, gradient: Tensor, step: Tensor | None) -> Tensor:
-        arguments = self.weights, self._gradient_layout, *self._arguments(batch)
-        return ops._tbe_dense_gradient.default(*arguments, gradient)
 
 
 published_in("fbgemm_gpu.tbe.dense", DenseTableBatchedEmbeddingBagsCodegen)

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from fbgemm_gpu._compat.monitors import TBEStatsReporter
-from fbgemm_gpu._compat.multiplexers import TBEInfo
+from fbgemm_gpu._compat.multiplexers import TBEInfo, TBEInputInfo, TBEInputMultiplexer
 from fbgemm_gpu._core.errors import ensure
+from fbgemm_gpu._core.rows import Held
 from fbgemm_gpu._core.tables import Tables
+from fbgemm_gpu.ops.tbe.blocks import BatchSizes
 
 
 def table_info(
@@ -61,7 +63,7 @@ class Report:
         self.amount(f"{name}_size", tensor.nbytes)
         self.amount(f"{name}_count", tensor.numel())
 
-    def memory(self, weights: Tensor, states: list[Tensor]) -> None:
+    def memory(self, weights: Tensor, *states: Tensor) -> None:
         # Host memory goes by the name of unified memory.
         for memory, is_used in (("hbm", not weights.is_cpu), ("uvm", weights.is_cpu)):
             tables, optimizer = weights.nbytes * is_used, sum(s.nbytes for s in states) * is_used
@@ -69,3 +71,27 @@ class Report:
             self.amount(f"{memory}.embeddings", tables)
             self.amount(f"{memory}.optimizer_states", optimizer)
             self.amount(f"{memory}.total_static_sparse", tables + optimizer)
+
+
+@dataclass
+class Observers:
+    """`step` counts the forward passes. `flats` has the weights, and then each state."""
+
+    step: int
+    reporter: TBEStatsReporter | None
+    multiplexer: TBEInputMultiplexer | None
+    table_names: list[str] | None
+    uuid: str
+    flats: Held
+
+    def __call__(
+        self, indices: Tensor, offsets: Tensor, sizes: BatchSizes | None, output: Tensor
+    ) -> None:
+        self.step += 1
+        if self.multiplexer and self.multiplexer.should_run(self.step):
+            self.multiplexer.run(TBEInputInfo(indices, offsets, sizes))
+        if self.reporter and self.reporter.should_report(self.step):
+            report = Report(self.reporter, self.step, self.table_names, self.uuid)
+            report.tensor("fwd_input", indices)
+            report.memory(*self.flats.now().values())
+            report.tensor("fwd_output", output)

@@ -32,8 +32,15 @@ class Optimizer:
     rule: Rule | None
     states: dict[str, State] = field(default_factory=dict)
     options: tuple[str, ...] = ()
-    counts_steps: bool = False
     saves_steps: bool = False
+
+    @property
+    def reads_steps(self) -> bool:
+        return self.saves_steps or "prev_iter" in self.states
+
+    @property
+    def counts_steps(self) -> bool:
+        return self.reads_steps or self.rule == Rule.ROWWISE_ADAGRAD
 
 
 _NARROW = (SparseType.FP32, SparseType.BF16)
@@ -49,7 +56,7 @@ _ADAM = ("eps", "weight_decay", "beta1", "beta2")
 
 def _adam(rule: Rule, is_rowwise: bool, dtypes: tuple[SparseType, ...] = _NARROW[:1]) -> Optimizer:
     first, second = State("exp_avg", False, dtypes), State("exp_avg_sq", is_rowwise, dtypes)
-    return Optimizer(rule, {"momentum1": first, "momentum2": second}, _ADAM, True, True)
+    return Optimizer(rule, {"momentum1": first, "momentum2": second}, _ADAM, True)
 
 
 OPTIMIZERS = {
@@ -57,15 +64,12 @@ OPTIMIZERS = {
     EmbOptimType.EXACT_ADAGRAD: Optimizer(
         Rule.ADAGRAD, {"momentum1": State("sum", False)}, ("eps",)
     ),
-    EmbOptimType.EXACT_ROWWISE_ADAGRAD: Optimizer(Rule.ROWWISE_ADAGRAD, _SUM, _ROWWISE, True),
-    EmbOptimType.EMAINPLACE_ROWWISE_ADAGRAD: Optimizer(
-        Rule.ROWWISE_ADAGRAD, _SUM, _ROWWISE, True, True
-    ),
+    EmbOptimType.EXACT_ROWWISE_ADAGRAD: Optimizer(Rule.ROWWISE_ADAGRAD, _SUM, _ROWWISE),
+    EmbOptimType.EMAINPLACE_ROWWISE_ADAGRAD: Optimizer(Rule.ROWWISE_ADAGRAD, _SUM, _ROWWISE, True),
     EmbOptimType.ENSEMBLE_ROWWISE_ADAGRAD: Optimizer(
         Rule.ROWWISE_ADAGRAD,
         _SUM | {"momentum2": State("sparse_ema", False, _ANY_FLOAT)},
         _ROWWISE,
-        True,
         True,
     ),
     EmbOptimType.ADAM: _adam(Rule.ADAM, False),
@@ -109,6 +113,10 @@ class OptimizerArgs(NamedTuple):
     lower_bound: float = 0.0
     regularization_mode: int = 0
     use_rowwise_bias_correction: bool = False
+
+    @property
+    def gradient_limit(self) -> float | None:
+        return float(self.max_gradient) if self.gradient_clipping else None
 
 
 def settings_of(optimizer: Optimizer, args: OptimizerArgs, start_iter: int) -> Settings:
@@ -208,7 +216,7 @@ def optimizer_for(kind: EmbOptimType, args: OptimizerArgs) -> Optimizer:
         if not is_plain_rowwise:
             return replace(optimizer, options=tuple(set(optimizer.options) - {"weight_decay_mode"}))
         rule = Rule.COUNTER if mode == WeightDecayMode.COUNTER else Rule.COWCLIP
-        return Optimizer(rule, _SUM | _PREVIOUS | _COUNT, _ROWWISE[:3], True)
+        return Optimizer(rule, _SUM | _PREVIOUS | _COUNT, _ROWWISE[:3])
     return optimizer
 
 

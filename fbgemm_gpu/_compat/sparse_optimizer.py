@@ -8,8 +8,9 @@ from torch import Tensor
 
 from fbgemm_gpu._compat.options.embedding import BoundsCheckMode, PoolingMode
 from fbgemm_gpu._compat.options.optimizer import WeightDecayMode
-from fbgemm_gpu._compat.trainable import flat_layout, ops
 from fbgemm_gpu._core.errors import ensure, finite_number, member_of, warn_of_no_effect
+from fbgemm_gpu._core.optimizer import RowOptimizer, new_rounding
+from fbgemm_gpu._core.rows import Batch, Rows
 from fbgemm_gpu._core.tables import Tables, zeros
 from fbgemm_gpu._pickling import published_in
 from fbgemm_gpu.ops.tbe._optimizers import Rule, Settings
@@ -67,7 +68,7 @@ class SplitEmbeddingRowwiseAdagrad(torch.optim.Optimizer):
             "weight_decay": finite_number(weight_decay, "weight_decay"),
             "weight_decay_mode": int(mode),
             "stochastic_rounding": stochastic_rounding,
-            "rounding": [torch.initial_seed() % 2**63, 0],
+            "rounding": new_rounding().tolist(),
         }
         super().__init__([weights], defaults)
         self.state[weights]["sum"] = zeros(len(weights), torch.float32, weights.device)
@@ -101,30 +102,14 @@ class SplitEmbeddingRowwiseAdagrad(torch.optim.Optimizer):
             group["weight_decay_mode"],
             **{name: group[name] for name in ("stochastic_rounding", "eps", "weight_decay")},
         )
-        stacked = Tables([weights.shape[0]], [weights.shape[1]], [0])
-        rate = torch.tensor(float(group["lr"]), dtype=torch.float32, device="cpu")
-        rounding = torch.tensor(group["rounding"], device="cpu")
-        ops._tbe_update(
-            *(
-                weights.detach(),
-                flat_layout(stacked, weights.dtype),
-                rows,
-                rows.new_tensor([0, len(rows)]),
-            ),
-            *(None, PoolingMode.NONE, BoundsCheckMode.FATAL, None, values.detach()),
-            *(
-                settings.as_tensor(),
-                rate,
-                rounding,
-                None,
-                None,
-                self.momentum1_dev,
-                None,
-                None,
-                None,
-            ),
-        )
-        group["rounding"] = rounding.tolist()
+        optimizer = RowOptimizer.new(settings, float(group["lr"]), weights.device)
+        optimizer.rounding.copy_(torch.tensor(group["rounding"], device="cpu"))
+        layout = Tables([weights.shape[0]], [weights.shape[1]], [0]).layout(weights.dtype)
+        table = Rows(weights.detach(), layout, {"momentum1": self.momentum1_dev})
+        modes = PoolingMode.NONE, BoundsCheckMode.FATAL
+        batch = Batch(rows, rows.new_tensor([0, len(rows)]), None, *modes)
+        optimizer.update(values.detach(), table, batch)
+        group["rounding"] = optimizer.rounding.tolist()
         return loss
 
 

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fbgemm_gpu._compat.trainable import Batch
 from fbgemm_gpu._core.accumulation import repaired_offsets
 from fbgemm_gpu._core.errors import ensure
+from fbgemm_gpu._core.rows import Batch
 from fbgemm_gpu.ops._segments import check_offsets, segment_ids
+from fbgemm_gpu.ops.tbe._plan import UNPOOLED
 
 Gradient = Tensor | Sequence[Tensor]
 
@@ -33,18 +34,13 @@ def _even_features(offsets: Tensor, features: int) -> Tensor:
 
 
 def only_first_gradients(
-    batch: Batch,
-    gradient: Tensor,
-    heights: list[int],
-    is_pooled: bool,
-    first_only: bool,
-    bounds_check_mode: int,
+    heights: list[int], first_only: bool, batch: Batch, gradient: Tensor
 ) -> tuple[Batch, Tensor]:
     """The same backward pass with the later lookups masked. `heights` are the features' rows.
 
     With `first_only`, the first feature alone says which samples count, for all features.
     """
-    offsets = repaired_offsets(batch.indices, batch.offsets, bounds_check_mode)
+    offsets, is_pooled = repaired_offsets(batch), batch.pooling != UNPOOLED
     if batch.blocks is None:
         features = _even_features(offsets, len(heights))
     else:

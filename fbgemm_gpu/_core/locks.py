@@ -1,34 +1,22 @@
 """A lock that a forked process does not inherit held, by a thread that it does not have."""
 
+import _thread
 import os
-import threading
 import weakref
 
+_LOCKS: "weakref.WeakSet[ForkSafeLock]" = weakref.WeakSet()
 
-class ForkSafeLock:
-    """`was_abandoned` tells the child that what the lock guards may be half written."""
+
+class ForkSafeLock(_thread.RLock):  # type: ignore[misc]
+    """It is taken and released in C, where Ctrl-C cannot come between."""
 
     def __init__(self) -> None:
-        self._lock, self.was_abandoned = threading.Lock(), False
         _LOCKS.add(self)
-
-    def __enter__(self) -> None:
-        self._lock.acquire()
-
-    def __exit__(self, *_: object) -> None:
-        self._lock.release()
-
-    def _renew(self) -> None:
-        self.was_abandoned |= not self._lock.acquire(blocking=False)
-        self._lock = threading.Lock()
-
-
-_LOCKS: weakref.WeakSet[ForkSafeLock] = weakref.WeakSet()
 
 
 def _renew_all() -> None:
     for lock in _LOCKS:
-        lock._renew()
+        lock._at_fork_reinit()  # type: ignore[attr-defined]
 
 
 if hasattr(os, "register_at_fork"):

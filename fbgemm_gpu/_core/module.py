@@ -9,45 +9,24 @@ import torch
 from torch import Tensor
 
 from fbgemm_gpu import _native
+from fbgemm_gpu._core.saving import FORMAT_VERSION, STAMP, version_problem
 from fbgemm_gpu._core.tables import Tables
 from fbgemm_gpu._pickling import PickledModule
-
-# Stamped on state dicts and pickles. Raise it when either changes, and keep reading the older ones.
-FORMAT_VERSION = 1
-_STAMP = "fbgemm_format"
+from fbgemm_gpu.ops._atomic import to_the_end
 
 StateDict = dict[str, Any]
-
-
-def _version_problem(stamped: dict[str, Any]) -> str | None:
-    version = stamped.get(_STAMP, FORMAT_VERSION)
-    if isinstance(version, int) and version <= FORMAT_VERSION:
-        return None
-    return (
-        f"the module was saved in format {version}, but this release of fbgemm_gpu reads up to "
-        f"{FORMAT_VERSION}: install a newer one"
-    )
-
-
-def check_pickle(state: dict[str, Any]) -> None:
-    if _STAMP not in state:
-        raise RuntimeError(
-            "this module was pickled by FBGEMM, whose insides differ: save its state_dict there, "
-            "or script it"
-        )
-    if problem := _version_problem(state):
-        raise RuntimeError(problem)
 
 
 def differs(stored: Tensor, own: Tensor) -> bool:
     return not stored.is_meta and stored.tolist() != own.tolist()
 
 
-class StoredTables(PickledModule):
+class TableModule(PickledModule):
     """A module whose `_descriptions()` are buffers that follow from its constructor's arguments."""
 
     current_device: torch.device
     _tables: Tables
+    _PARTS: tuple[str, ...] = ()  # attributes that `_restore_derived` makes, which no pickle holds
 
     def log(self, msg: str) -> None:
         """Logs a message under the module's `uuid`."""
@@ -107,7 +86,7 @@ class StoredTables(PickledModule):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if hasattr(destination, "_metadata"):
-            notes = {_STAMP: FORMAT_VERSION, **self._notes()}
+            notes = {STAMP: FORMAT_VERSION, **self._notes()}
             destination._metadata.setdefault(prefix[:-1], {}).update(notes)
 
     def _load_from_state_dict(
@@ -122,39 +101,53 @@ class StoredTables(PickledModule):
     ) -> None:
         stored = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
         problems = [f"{k} is no tensor" for k, v in stored.items() if not isinstance(v, Tensor)]
-        problems += filter(None, [_version_problem(local_metadata)])
-        # PyTorch would copy the entries that fit, and leave the tables half loaded.
-        if problems := problems or self._prepare_to_load(stored, local_metadata):
-            error_msgs += [f"{prefix[:-1] or type(self).__name__}: {text}" for text in problems]
-            return
+        problems += filter(None, [version_problem(local_metadata)])
+        load = super()._load_from_state_dict
         was_meta = self._own_weights().is_meta
-        adapted = {prefix + name: tensor for name, tensor in stored.items()}
-        super()._load_from_state_dict(
-            adapted, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-        )
-        self._restore_derived(was_meta)
+
+        def load_whole() -> tuple[()]:
+            own = dict(stored)
+            # PyTorch would copy the entries that fit, and leave the tables half loaded.
+            if found := problems or self._prepare_to_load(own, local_metadata):
+                error_msgs.extend(f"{prefix[:-1] or type(self).__name__}: {text}" for text in found)
+                return ()
+            adapted = {prefix + name: tensor for name, tensor in own.items()}
+            load(adapted, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
+            self._restore_derived(was_meta)
+            return ()
+
+        to_the_end([load_whole])
 
     def __getstate__(self) -> dict[str, Any]:
         # Private classes stay out of a pickle, which later releases must be able to open.
-        return {**super().__getstate__(), "_tables": astuple(self._tables), _STAMP: FORMAT_VERSION}
+        state = {k: v for k, v in super().__getstate__().items() if k not in self._PARTS}
+        return state | {"_tables": astuple(self._tables), STAMP: FORMAT_VERSION}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        check_pickle(state)
-        super().__setstate__({name: value for name, value in state.items() if name != _STAMP})
-        self._tables = Tables(*state["_tables"])
+        if STAMP not in state:
+            raise RuntimeError(
+                "this module was pickled by FBGEMM, whose insides differ: save its state_dict "
+                "there, or script it"
+            )
+        if problem := version_problem(state):
+            raise RuntimeError(problem)
         # `map_location` moves every tensor, but those outside the buffers belong on the CPU.
-        for name, value in state.items():
-            if name in _CPU_ATTRIBUTES and not value.is_meta:
-                setattr(self, name, value.cpu())
+        state = {
+            name: value.cpu()
+            if name in _ON_CPU and isinstance(value, Tensor) and not value.is_meta
+            else value
+            for name, value in self._upgraded(state).items()
+            if name != STAMP
+        }
+        super().__setstate__(state | {"_tables": Tables(*state["_tables"])})
         self._restore_derived(was_meta=False)
 
+    def _upgraded(self, state: dict[str, Any]) -> dict[str, Any]:
+        """A pickle of any older format, in the present one."""
+        return state
 
-_CPU_ATTRIBUTES = (
-    "_layout",
-    "_table_layout",
-    "_gradient_layout",
-    "_settings",
-    "_schedule",
-    "_rounding",
-    "learning_rate_tensor",
+
+_ON_CPU = (
+    *("_layout", "_table_layout", "_gradient_layout", "_settings", "_schedule", "_frozen"),
+    *("rounding", "learning_rate_tensor"),
 )

@@ -9,16 +9,11 @@ import torch
 from torch import Tensor
 
 from fbgemm_gpu import _native
-from fbgemm_gpu._compat.options.embedding import (
-    ComputeDevice,
-    EmbeddingLocation,
-    PoolingMode,
-    SplitState,
-)
-from fbgemm_gpu._compat.options.formats import SparseType
-from fbgemm_gpu._core.errors import ensure, member_of, whole_number
+from fbgemm_gpu._core.errors import ensure, whole_number
+from fbgemm_gpu.ops.tbe._layout import DTYPES, Feature, RowFormat, as_layout
+from fbgemm_gpu.ops.tbe._plan import UNPOOLED
 
-FLOAT_OUTPUTS = (SparseType.FP32, SparseType.FP16, SparseType.BF16)
+FORMATS = {dtype: format for format, dtype in DTYPES.items()}
 
 
 @dataclass(frozen=True)
@@ -32,7 +27,7 @@ class Tables:
         cls,
         shapes: Sequence[Sequence[Any]],
         feature_table_map: Sequence[int] | None,
-        pooling: PoolingMode,
+        pooling: int,
         is_allocated: bool = True,
     ) -> "Tables":
         """From each table's rows and dimension."""
@@ -50,7 +45,7 @@ class Tables:
             )
             ensure(False, f"feature_table_map gives table {table} no feature")
         ensure(
-            pooling != PoolingMode.NONE or len(set(dims)) == 1,
+            pooling != UNPOOLED or len(set(dims)) == 1,
             f"with pooling_mode NONE all tables need one dimension, not {sorted(set(dims))}",
         )
         ensure(
@@ -84,45 +79,29 @@ class Tables:
         shapes = zip(self.rows, self.dims, strict=True)
         return [rows * (1 if is_rowwise else dim + extra) for rows, dim in shapes]
 
+    def views(self, flat: Tensor, is_rowwise: bool = False) -> list[Tensor]:
+        """Each table's part of a flat buffer: [rows], or [rows, dim]."""
+        extra = row_extra(flat.dtype)
+        parts = flat.detach().view(-1).split(self.sizes(is_rowwise, extra))
+        shapes = zip(parts, self.rows, self.dims, strict=True)
+        return [part if is_rowwise else part.view(rows, dim + extra) for part, rows, dim in shapes]
 
-def check_fields(embedding_specs: Sequence[Any], *fields: str) -> None:
-    for table, spec in enumerate(embedding_specs):
-        ensure(
-            isinstance(spec, Sequence) and len(spec) == len(fields),
-            f"embedding_specs[{table}] must be ({', '.join(fields)}), not {spec!r}",
-        )
+    def layout(self, dtype: torch.dtype) -> Tensor:
+        """Of the tables end to end, as FBGEMM has them."""
+        extra, size = row_extra(dtype), dtype.itemsize
+        format = (RowFormat.INT8, 4, 7, extra, 1) if extra else (FORMATS[dtype],)
+        starts = accumulate(self.sizes(False, extra), initial=0)
+        shapes = enumerate(zip(starts, self.rows, self.dims, strict=False))
+        features = [
+            Feature(table, start * size, rows, dim, (dim + extra) * size, *format)
+            for table, (start, rows, dim) in shapes
+        ]
+        return as_layout(self.by_feature(features))
 
 
-def device_of(device: str | int | torch.device | None, on_cpu: bool) -> torch.device:
-    if device is not None:
-        return torch.device(device)
-    if on_cpu:
-        return torch.device("cpu")
-    ensure(
-        torch.cuda.is_available(), "the tables ask for a GPU, but there is none: use HOST and CPU"
-    )
-    return torch.device("cuda", torch.cuda.current_device())
-
-
-def common_location(locations: Sequence[Any], on_cpu: bool) -> EmbeddingLocation:
-    """The one location of a module's tables."""
-    members = [member_of(EmbeddingLocation, where, "a table's location") for where in locations]
-    managed = EmbeddingLocation.MANAGED, EmbeddingLocation.MANAGED_CACHING
-    is_managed = bool(set(members) & set(managed))
-    if on_cpu and is_managed:
-        # On the CPU unified memory is ordinary memory, as is the device's own.
-        return EmbeddingLocation.MANAGED
-    for table, location in enumerate(members):
-        ensure(
-            (location == EmbeddingLocation.HOST) == on_cpu,
-            f"table {table} is in EmbeddingLocation.{location.name}, but tables are in HOST "
-            "exactly when they are computed on the CPU",
-        )
-        if location == EmbeddingLocation.MTIA:
-            raise NotImplementedError(
-                f"EmbeddingLocation.MTIA, asked for by table {table}, is not available"
-            )
-    return EmbeddingLocation.MANAGED if is_managed else members[0]
+def row_extra(dtype: torch.dtype) -> int:
+    """Rows of uint8 end in an FP32 scale and bias."""
+    return 8 if dtype == torch.uint8 else 0
 
 
 def zeros(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -130,35 +109,3 @@ def zeros(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     tensor = torch.empty(size, dtype=dtype, device=device)
     _native.advise_huge_pages(tensor)
     return tensor.zero_()
-
-
-def construct_split_state(
-    embedding_specs: list[tuple[int, int, EmbeddingLocation, ComputeDevice]],
-    rowwise: bool,
-    cacheable: bool,
-    precision: SparseType = SparseType.FP32,
-    int8_emb_row_dim_offset: int = 8,
-    placement: EmbeddingLocation | None = None,
-) -> SplitState:
-    """Lays one state of each table out in the device, host and unified-memory buffers."""
-    ends = {"dev": 0, "host": 0, "uvm": 0}
-    placements, offsets = [], []
-    for rows, dim, own, _ in embedding_specs:
-        location = own if placement is None else placement
-        if rowwise and location != EmbeddingLocation.HOST:
-            location = EmbeddingLocation.DEVICE
-        elif location == EmbeddingLocation.MANAGED_CACHING and not cacheable:
-            location = EmbeddingLocation.MANAGED
-        buffer = buffer_name(location)
-        placements.append(location)
-        offsets.append(ends[buffer])
-        width = dim + int8_emb_row_dim_offset * (precision == SparseType.INT8)
-        ends[buffer] += rows if rowwise else rows * width
-    return SplitState(ends["dev"], ends["host"], ends["uvm"], placements, offsets)
-
-
-def buffer_name(location: int) -> str:
-    """The ending of the flat buffer that holds the tables of a location."""
-    if location in (EmbeddingLocation.HOST, EmbeddingLocation.MTIA):
-        return "host"
-    return "dev" if location == EmbeddingLocation.DEVICE else "uvm"

@@ -4,36 +4,14 @@ A module keeps all of its tables in one buffer. Those that asked for DEVICE besi
 pages of it that prefer the GPU.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fbgemm_gpu._compat.options.embedding import EmbeddingLocation
-from fbgemm_gpu._core import tables as _tables
+from fbgemm_gpu._core.tables import zeros
 from fbgemm_gpu.ops import _gpu_runtime as gpu
-
-_MANAGED = EmbeddingLocation.MANAGED, EmbeddingLocation.MANAGED_CACHING
-
-
-def unified_options(locations: Sequence[Any], is_host_mapped: bool) -> dict[str, Any] | None:
-    """In plain types, for pickles. None if no table is managed."""
-    if not any(location in _MANAGED for location in locations):
-        return None
-    on_device = [bool(location == EmbeddingLocation.DEVICE) for location in locations]
-    # Pinned pages could never move to the GPU.
-    return {"on_device": on_device, "is_host_mapped": bool(is_host_mapped) and not any(on_device)}
-
-
-def relocated(specs: list[Any], field: int) -> list[Any]:
-    """The specs with the locations that the tables have: TorchRec finds their buffer by those."""
-    if len({spec[field] in _MANAGED for spec in specs}) == 1:
-        return specs
-    return [
-        s if s[field] in _MANAGED else (*s[:field], EmbeddingLocation.MANAGED, *s[field + 1 :])
-        for s in specs
-    ]
 
 
 def unified_zeros(
@@ -41,7 +19,7 @@ def unified_zeros(
 ) -> Tensor:
     """`sizes` has each table's elements."""
     if options is None or not gpu.is_gpu(device):
-        return _tables.zeros(sum(sizes), dtype, device)
+        return zeros(sum(sizes), dtype, device)
     flat = gpu.shared_empty(sum(sizes), dtype, device, options["is_host_mapped"], True)
     for table, is_on_device in zip(flat.split(sizes), options["on_device"], strict=True):
         if is_on_device:

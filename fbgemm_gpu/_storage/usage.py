@@ -25,7 +25,7 @@ class Usage:
     def __init__(self, cache: CachedStore, layout: RecordLayout, is_scored: bool) -> None:
         self._cache, self._first_ids, self.is_scored = cache, layout.first_ids, is_scored
         self._start = layout.fields[FIELD].start
-        self._plane = next(plane for (name, _), plane in layout.plane_of.items() if name == FIELD)
+        self._plane = list(layout.fields).index(FIELD)
         self._counts: Ids | None = None
         cache.is_kept, cache.on_edit = self._exists, self.stamp
 

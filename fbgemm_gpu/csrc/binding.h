@@ -47,7 +47,7 @@ void bind(Library& library) {
   library.impl(Name.text, boxed<Name, Function>);
 }
 
-// Issues a Python warning, and throws if the filters make it an error.
+// Issues a Python warning, and throws if the filters make it an error. Hold no lock meanwhile.
 void warn(const std::string& message);
 
 // An uninitialized, contiguous CPU tensor. A large one asks for huge pages.

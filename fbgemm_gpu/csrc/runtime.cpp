@@ -14,18 +14,7 @@ int torch_thread_count() {
   return static_cast<int>(count);
 }
 
-// Returns false if the warning is to be an error.
-bool (*python_warn)(const char*) = nullptr;
-
 }  // namespace
-
-void fbgemm_gpu::warn(const std::string& message) {
-  // PyTorch's own warnings reach Python's filters only from some of the places that call operators.
-  if (!python_warn) return aoti_torch_warn("warn", "fbgemm_gpu", 0, message.c_str());
-  require(python_warn(message.c_str()), message);
-}
-
-FBGEMM_EXPORT void fbgemm_send_warnings_to(bool (*handler)(const char*)) { python_warn = handler; }
 
 // Returns null, or the reason why the library cannot run.
 FBGEMM_EXPORT const char* fbgemm_initialize() {

@@ -44,7 +44,7 @@ class Gradient {
 };
 
 template <class T>
-T only_element(const Tensor& tensor, const char* name, ScalarType dtype) {
+T& only_element(const Tensor& tensor, const char* name, ScalarType dtype) {
   require_dtype(tensor, name, dtype);
   require(tensor.numel() == 1, name, " must have 1 element, not ", tensor.numel());
   return *data<T>(tensor);
@@ -109,7 +109,9 @@ void update(const Tensor& weights, const Tensor& layout, const Tensor& indices,
             const Tensor& settings, const Tensor& learning_rate, const Tensor& rounding,
             const OptionalTensor& step, const OptionalTensor& max_counter,
             const OptionalTensor& momentum1, const OptionalTensor& momentum2,
-            const OptionalTensor& prev_iter, const OptionalTensor& row_counter) {
+            const OptionalTensor& prev_iter, const OptionalTensor& row_counter,
+            const OptionalTensor& steps, const OptionalTensor& skipped,
+            const OptionalTensor& frozen, const OptionalTensor& row_ids) {
   BatchArguments arguments(layout, indices, offsets, per_sample_weights, blocks, pooling_mode,
                            bounds_check_mode);
   const Gradient output_gradient(gradient, arguments);
@@ -119,18 +121,39 @@ void update(const Tensor& weights, const Tensor& layout, const Tensor& indices,
   InPlace target(weights), generator(rounding);
   uint64_t* seed_and_count = data<uint64_t>(generator.dense);
   optimizer.seed = seed_and_count[0];
-  optimizer.updates = seed_and_count[1];
+  optimizer.skips_overflow = skipped.has_value();
+  OptionalTensor flags;
+  if (frozen) {
+    require_dtype(*frozen, "frozen", ScalarType::Bool);
+    optimizer.frozen = {data<const bool>(flags.emplace(contiguous(*frozen))),
+                        size_t(frozen->numel())};
+  }
+  fbgemm_cpu::Progress progress{.updates = &seed_and_count[1]};
+  if (steps) progress.steps = &only_element<int64_t>(*steps, "steps", ScalarType::Long);
+  if (skipped) progress.skipped = &only_element<int64_t>(*skipped, "skipped", ScalarType::Long);
   State states[] = {{momentum1, "momentum1"},
                     {momentum2, "momentum2"},
                     {prev_iter, "prev_iter"},
                     {row_counter, "row_counter"}};
-  fbgemm_cpu::update(bytes_of(target.dense, arguments.batch.features), arguments.batch,
-                     output_gradient.values, optimizer,
-                     {states[0].values, states[1].values, states[2].values, states[3].values});
-  ++seed_and_count[1];
+  fbgemm_cpu::OptimizerState state{states[0].values, states[1].values, states[2].values,
+                                   states[3].values};
+  OptionalTensor ids;
+  if (row_ids) {
+    require_dtype(*row_ids, "row_ids", ScalarType::Long);
+    require_dims(*row_ids, "row_ids", 2);
+    state.ids = {data<const int64_t>(ids.emplace(contiguous(*row_ids))), size_t(row_ids->numel())};
+    state.id_stride = row_ids->size(1);
+  }
+  const int64_t left =
+      fbgemm_cpu::update(bytes_of(target.dense, arguments.batch.features), arguments.batch,
+                         output_gradient.values, optimizer, state, progress);
   generator.commit();
   target.commit();
-  for (State& state : states) state.commit();
+  for (State& own : states) own.commit();
+  if (left > 0 && left == *progress.skipped) {
+    warn("fbgemm: the gradient of " + std::to_string(left) +
+         " rows overflowed, so they were left as they are. `skipped_rows` counts later ones.");
+  }
 }
 
 std::tuple<Tensor, Tensor> row_gradients(const Tensor& layout, const Tensor& indices,

@@ -1,29 +1,31 @@
 """Nodes for this library's table modules."""
 
+import inspect
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fbgemm_gpu._compat.inference.module import IntNBitTableBatchedEmbeddingBagsCodegen
-from fbgemm_gpu._compat.options.embedding import INT8_EMB_ROW_DIM_OFFSET, PoolingMode
-from fbgemm_gpu._compat.options.formats import SparseType
 from fbgemm_gpu._core.errors import ensure
-from fbgemm_gpu._core.module import StoredTables
+from fbgemm_gpu._core.module import TableModule
+from fbgemm_gpu._core.tables import row_extra
 from fbgemm_gpu.deploy._node import Node
 from fbgemm_gpu.ops.sparse_nodes import TABLES, Call
+from fbgemm_gpu.ops.tbe._layout import DTYPES, RowFormat
+from fbgemm_gpu.ops.tbe._plan import UNPOOLED
 from fbgemm_gpu.ops.tbe.blocks import check_ranks, flat_sizes, nested_sizes, packed_size
 
 
 class TablesNode(Node):
     def __init__(self, module: Any, path: str) -> None:
         super().__init__(module, path, module._feature_dims)
-        output = SparseType.from_int(module.output_dtype)
-        ensure(output != SparseType.INT4, f"{path}: no graph can hold an output_dtype of INT4")
-        self._pooling, self._dtype = int(module.pooling_mode), output.as_dtype()
-        self._width = module._width
-        if output == SparseType.INT8 and self._pooling != PoolingMode.NONE:
-            self._width += INT8_EMB_ROW_DIM_OFFSET * len(self._dims)
+        output = module.output_dtype
+        ensure(output != RowFormat.INT4, f"{path}: no graph can hold an output_dtype of INT4")
+        self._pooling, self._dtype = int(module.pooling_mode), DTYPES.get(output, torch.uint8)
+        if self._pooling != UNPOOLED:
+            self._width = sum(dim + row_extra(self._dtype) for dim in self._dims)
+        else:
+            self._width = module._width if output == RowFormat.INT8 else self._dims[0]
 
     def forward(
         self,
@@ -41,7 +43,7 @@ class TablesNode(Node):
         if sizes is not None:
             check_ranks(sizes, features, self._pooling)
             shape = [packed_size(sizes, self._dims)]
-        elif self._pooling == PoolingMode.NONE:
+        elif self._pooling == UNPOOLED:
             shape = [indices.shape[0], self._width]
         else:
             shape = [(offsets.shape[0] - 1) // features, self._width]
@@ -51,13 +53,16 @@ class TablesNode(Node):
 
 
 def node_for(module: nn.Module, path: str) -> Node | None:
-    return TablesNode(module, path) if isinstance(module, StoredTables) else None
+    return TablesNode(module, path) if isinstance(module, TableModule) else None
 
 
 def run(module: nn.Module, dims: list[int], call: Call) -> list[Tensor]:
     indices, offsets, factors, wanted = call.inputs
     options: dict[str, Any] = {} if factors is None else {"per_sample_weights": factors}
-    if wanted is not None and not isinstance(module, IntNBitTableBatchedEmbeddingBagsCodegen):
+    if (
+        wanted is not None
+        and "feature_requires_grad" in inspect.signature(module.forward).parameters
+    ):
         options["feature_requires_grad"] = wanted
     if call.batch_sizes is not None:
         options["batch_size_per_feature_per_rank"] = nested_sizes(list(call.batch_sizes), len(dims))

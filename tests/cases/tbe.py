@@ -174,6 +174,21 @@ def _():
         weights, layout = tables(shapes)
         settings = Settings(Rule.SGD, stochastic_rounding=is_stochastic)
         yield update_case(shapes, weights, layout, [*backward_batches(layout)][-1], settings, 1)
+    # A step that counts itself, skips a row and leaves a table; and one in a pool of slots.
+    shapes = [(6, 3, FP32), (11, 37, FP32)]
+    weights, layout = tables(shapes, [1, 0, 1])
+    for frozen in None, torch.tensor([True, False]):
+        *batch, gradient = next(backward_batches(layout))
+        gradient[::2, -1] = 1e30
+        case = update_case(shapes, weights, layout, (*batch, gradient), Settings(Rule.ADAM))
+        yield Case(*case.args, torch.tensor([3]), torch.tensor([1]), frozen, terms=64)
+    shapes = [(8, 20, FP16)]
+    weights, layout = tables(shapes, [0, 0])
+    layout[1, 0], layout[1, 3] = 1, 6  # its table and dimension
+    batch = torch.tensor([1, 7, 7, 2, 0]), torch.tensor([0, 2, 3, 3, 5]), None, SUM, FATAL, None
+    settings = Settings(Rule.ADAGRAD, stochastic_rounding=True)
+    case = update_case(shapes, weights, layout, (*batch, torch.randn(2, 26)), settings, 1)
+    yield Case(*case.args, None, None, None, torch.randint(2**60, (8, 2)), terms=1)
     # Hot rows, and a table that threads share.
     shapes = [(2, 4, FP32), (3000, 4, FP32)]
     weights, layout = tables(shapes, [0, 1, 1, 1])
@@ -243,6 +258,15 @@ def _():
     for averages in (None, torch.rand(30)):
         schedule = torch.tensor([2, 4, 1, 0.5, 2], dtype=torch.float64)
         yield Case(weights.view(torch.float16), averages, layout, torch.tensor([4]), schedule)
+
+
+@cases("_tbe_averaged_rows")
+def _():
+    weights, layout = tables([(6, 4, FP16), (3, 2, FP16)], [1, 0, 1])
+    numbers = torch.tensor([4]), torch.tensor([2, 4, 1, 0.5, 2], dtype=torch.float64), 4
+    for averages in (None, torch.rand(30)):
+        batch = *bags(layout, 3, 4), FATAL, None
+        yield Case(weights.view(torch.float16), averages, layout, *batch, *numbers)
 
 
 @cases("_tbe_next_step")

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from fbgemm_gpu.ops.tbe import opaque_steps
+from fbgemm_gpu._core import compiled as compiled_steps
 from fbgemm_gpu.split_embedding_configs import SparseType
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
     ComputeDevice,
@@ -93,7 +93,7 @@ def test_steps_with_state_in_python_train_and_leave_nothing_behind(options, back
         *arguments(request(module))
     )
     gc.collect()
-    assert not opaque_steps._graphs
+    assert not compiled_steps._graphs
 
 
 def test_stored_tables_train(backend):
@@ -248,7 +248,7 @@ def test_a_compiled_step_without_gradients_changes_no_table(backend):
     batch = request(eager)
     with torch.inference_mode():
         output = batch(torch.compile(module, fullgraph=True, backend=backend))
-    assert torch.equal(output, batch(eager)) and contents(module) == contents(eager)
+    assert contents(module) == contents(eager) and torch.equal(output, batch(eager))
 
 
 def assert_serves_alike(module, backend, weighted=False):
@@ -258,8 +258,8 @@ def assert_serves_alike(module, backend, weighted=False):
         with compiled_already(size > 3):
             assert torch.equal(batch(compiled), batch(module))
     batch.indices[0] = 99
-    with pytest.warns(UserWarning, match="99"):
-        assert torch.equal(batch(compiled), batch(module))
+    with pytest.raises(RuntimeError, match="99"):
+        batch(compiled)
     assert batch.indices[0] == 99
 
 

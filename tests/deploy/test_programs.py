@@ -37,11 +37,7 @@ def through_a_file(scripted):
 
 def traced(module):
     example = arguments(request(module, weighted=True))
-    before = {name: tensor.clone() for name, tensor in module.named_buffers()}
-    program = torch.jit.trace(module, example, check_trace=False)
-    for name, tensor in module.named_buffers():  # tracing ran a forward pass
-        tensor.copy_(before[name])
-    return program
+    return torch.jit.trace(module, example, check_trace=False)
 
 
 PROGRAMS = {

@@ -1,6 +1,7 @@
 """MANAGED and MANAGED_CACHING tables give the bits of HOST tables."""
 
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fbgemm_gpu.split_embedding_configs import SparseType
+from fbgemm_gpu.split_embedding_inference_converter import SplitEmbInferenceConverter
 from fbgemm_gpu.tbe.cache import CacheAlgorithm, MultiPassPrefetchConfig
 from fbgemm_gpu.tbe.config import EmbeddingLocation, RecordCacheMetrics
 from fbgemm_gpu.tbe.inference import IntNBitTableBatchedEmbeddingBagsCodegen
@@ -18,6 +20,7 @@ from tests.tbe.support import CPU, HOST, request, server, trainer
 
 MANAGED, CACHED = EmbeddingLocation.MANAGED, EmbeddingLocation.MANAGED_CACHING
 SHAPES, FEATURES = [(90, 8), (40, 4), (70, 8)], [0, 1, 2, 0]
+OWED_TO_THE_STEP = {"global_weight_decay", "ensemble_mode", "emainplace_mode"}
 MODES = [
     {"cache_algorithm": CacheAlgorithm.LFU},
     {"cache_precision": SparseType.FP32},
@@ -31,6 +34,10 @@ def pair(locations=(CACHED,) * 3, cache=None, **options):
     specs = [(*shape, at, CPU) for shape, at in zip(SHAPES, locations, strict=True)]
     cached = SplitTableBatchedEmbeddingBagsCodegen(specs, FEATURES, **options, **cache or {})
     cached.load_state_dict(plain.state_dict())
+    # As on a GPU, which reads a batch from the lines if all of its rows are there.
+    is_whole = set(locations) == {CACHED} and not options.keys() & OWED_TO_THE_STEP
+    if is_whole:
+        cached._cache.serves_lines = True
     return cached, plain
 
 
@@ -39,7 +46,6 @@ def check(locations, cache, depth, sizes, steps=5, **options):
     batches = [request(plain, sizes, weighted=i % 2) for i in range(steps)]
     assert_equal(train(cached, batches, depth), train(plain, batches))
     assert_equal(rows_and_states(cached), rows_and_states(plain))
-    assert not cached.lxu_cache_locking_counter.any()
 
 
 @pytest.mark.parametrize("sets", [1, 20], ids=["conflicts", "hits"])
@@ -64,27 +70,38 @@ def test_any_cache(locations, mode, sets, depth, sizes, name):
 
 
 @pytest.mark.parametrize("precision", ["FP16", "BF16", "NFP8"])
-def test_narrow_tables_and_indices_in_no_bag(precision):
-    options = {"weights_precision": SparseType[precision], "stochastic_rounding": False}
-    cached, plain = pair([CACHED, MANAGED, CACHED], {"cache_sets": 1}, **options)
+@pytest.mark.parametrize("locations", [[CACHED] * 3, [CACHED, MANAGED, CACHED]])
+@pytest.mark.parametrize("cache", MODES[1:3])
+def test_random_rounding_does_not_depend_on_the_cache(precision, locations, cache):
+    check(locations, {"cache_sets": 3, **cache}, 1, 5, weights_precision=SparseType[precision])
+
+
+def test_indices_in_no_bag():
+    cached, plain = pair(cache={"cache_sets": 20})
     batch = request(plain, 30)
     batch.offsets.clamp_(min=3)
+    assert_equal(train(cached, [batch] * 2), train(plain, [batch] * 2))
+    assert_equal(rows_and_states(cached), rows_and_states(plain))
+
+
+def test_every_reader_gets_the_newest_rows():
+    cached, plain = pair(cache={"cache_sets": 20})
+    batch = request(plain)
+    train(cached, [batch]), train(plain, [batch])
+    assert_equal(cached.split_embedding_weights(), plain.split_embedding_weights())
+    for module in cached, plain:
+        module.state_dict()[module._flat_names["weights"]].add_(1)
+        module.flush()
     assert_equal(train(cached, [batch]), train(plain, [batch]))
-    # NFP8 is cached as FP16, so it is rounded twice, and may land on its neighbour.
-    step = torch.finfo(SparseType[precision].as_dtype()).eps * (precision == "NFP8")
-    actual, expected = ([t.float() for t in rows_and_states(module)] for module in (cached, plain))
-    torch.testing.assert_close(actual, expected, rtol=step, atol=step * 2**-6)
+    converter = SplitEmbInferenceConverter(SparseType.FP32, None)
+    assert_equal(*(batch(converter.convert_model(module)) for module in (cached, plain)))
 
 
-def test_fp32_lines_keep_what_fp16_tables_round_away():
-    options = {"weights_precision": SparseType.FP16, "stochastic_rounding": False}
-    cached, _ = pair(cache={"cache_precision": SparseType.FP32}, learning_rate=2**-13, **options)
-    cached.split_embedding_weights()[0].fill_(1.5)
-    for _ in range(8):
-        cached(torch.tensor([3]), torch.tensor([0, 1, 1, 1, 1])).sum().backward()
-    assert cached.split_embedding_weights()[0][3, 0] == 1.5
-    cached.flush()
-    assert cached.split_embedding_weights()[0][3, 0] == 1.5 - 2**-10
+def test_threads_share_a_cache():
+    cached, plain = pair(cache={"cache_sets": 2})
+    batches = [request(plain, 3) for _ in range(200)]
+    with ThreadPoolExecutor(3) as threads:
+        assert_equal(list(threads.map(lambda b: b(cached), batches)), [b(plain) for b in batches])
 
 
 @pytest.mark.parametrize("sets", [1, 20], ids=["conflicts", "hits"])
@@ -93,7 +110,7 @@ def test_accumulated_gradients(sets):
     check([CACHED] * 3, {"cache_sets": sets}, 0, 5, **options)
 
 
-def test_saving_flushes():
+def test_saving_leaves_the_cache_out():
     cached, plain = pair()
     batches = [request(plain) for _ in range(3)]
     train(cached, batches[:1]), train(plain, batches[:1])
@@ -106,10 +123,11 @@ def test_saving_flushes():
 
 
 def test_state_dict_of_fbgemm_gives_its_cached_rows():
-    cached, plain = pair()
-    train(cached, [batch := request(plain)]), train(plain, [batch])
-    names = "weights_uvm", "lxu_cache_state", "lxu_cache_weights", "cache_hash_size_cumsum"
-    unflushed = {name: getattr(cached, name).clone() for name in names}
+    cached, plain = pair(cache={"cache_sets": 20})
+    stale = cached.weights_uvm.clone()
+    train(cached, [batch := request(plain, 2)]), train(plain, [batch])
+    names = "lxu_cache_state", "lxu_cache_weights", "cache_hash_size_cumsum"
+    unflushed = {name: getattr(cached, name).clone() for name in names} | {"weights_uvm": stale}
     loaded = trainer(SHAPES, FEATURES)
     loaded.load_state_dict(cached.state_dict() | unflushed)
     assert not torch.equal(unflushed["weights_uvm"], cached.weights_uvm)
@@ -141,6 +159,8 @@ def test_serving(location, ways):
     for size in 1, 20, 3:
         plain = server(shapes)
         cached.assign_embedding_weights(plain.split_embedding_weights())
+        if location == CACHED:
+            cached._fresh_cache().serves_lines = True
         batch = request(plain, size, weighted=True)
         batch.indices[:1] = -1
         cached.prefetch(batch.indices, batch.offsets)

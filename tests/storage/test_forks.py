@@ -48,11 +48,13 @@ def test_the_child_serves_from_a_cache_of_its_own():
     batch = request(module, 5)
     expected = batch(module)
 
+    module._cache.serves_lines = True
+
     def in_child():
         module._cache.lines.zero_()  # the other thread might have left anything here
         assert torch.equal(batch(module), expected)
 
-    fork_during(lambda: batch(module), module._cache, "find", in_child)
+    fork_during(lambda: batch(module), module._cache, "_fill", in_child)
     assert_equal(batch(module), expected)
 
 

@@ -9,7 +9,6 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fbgemm_gpu._storage import by_dim as _by_dim
 from fbgemm_gpu.split_embedding_configs import EmbOptimType, SparseType
 from fbgemm_gpu.tbe.config import BoundsCheckMode
 from fbgemm_gpu.tbe.ssd import BackendType, SSDTableBatchedEmbeddingBags
@@ -83,9 +82,7 @@ def test_any_order_of_calls_is_safe(calls, sets):
 
 
 @pytest.mark.parametrize("sizes", [7, [[1, 5], [0, 3], [4, 4], [2, 0]]])
-@pytest.mark.parametrize("values", [1, 170])
-def test_large_batch_is_updated_a_few_tables_at_a_time(monkeypatch, values, sizes):
-    monkeypatch.setattr(_by_dim, "_GRADIENT_VALUES", values)
+def test_tables_of_several_dimensions_share_the_lines(sizes):
     module = stored(SHAPES, None, [0, 1, 2, 0], 3, optimizer=EmbOptimType.ADAM)
     plain = in_memory(module)
     batches = [request(plain, sizes, weighted=i % 2) for i in range(4)]
@@ -184,9 +181,14 @@ def test_whole_states_follow_flushes_and_take_writes():
 
 
 def test_bad_indices_are_treated_as_in_memory():
-    module, indices, offsets = stored([(9, 4)]), torch.tensor([1, 9, -5]), torch.tensor([0, 2, 7])
+    repairing = {"bounds_check_mode": BoundsCheckMode.WARNING}
+    module, indices, offsets = (
+        stored([(9, 4)], **repairing),
+        torch.tensor([1, 9, -5]),
+        torch.tensor([0, 2, 7]),
+    )
     with pytest.warns(UserWarning, match="Repairs in this batch"):
-        assert_equal(module(indices, offsets), in_memory(module)(indices, offsets))
+        assert_equal(module(indices, offsets), in_memory(module, **repairing)(indices, offsets))
     assert indices.tolist() == [1, 9, -5] and offsets.tolist() == [0, 2, 7]
     with pytest.raises(RuntimeError, match=r"indices\[0\] is -1"):
         module(torch.tensor([-1]), torch.tensor([0, 1]))

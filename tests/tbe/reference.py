@@ -112,7 +112,8 @@ class Reference:
             s["sum"] = s["sum"] + g * g
             return w - lr * g / (s["sum"].sqrt() + o.eps)
         if self.name == "LARS_SGD":
-            rho = lr * o.eta * w.norm() / (g.norm() + o.weight_decay * w.norm())
+            trust = o.eta * w.norm() / (g.norm() + o.weight_decay * w.norm())
+            rho = lr * (trust if w.norm() and g.norm() else 1)
             s["momentum"] = o.momentum * s["momentum"] + rho * (g + o.weight_decay * w)
             return w - s["momentum"]
         return self.rowwise(w, g, s) if "ADAGRAD" in self.name else self.adam(w, g, s)
@@ -125,7 +126,8 @@ class Reference:
         m = s["exp_avg"] = o.beta1 * s["exp_avg"] + (1 - o.beta1) * g
         v = s["exp_avg_sq"] = o.beta2 * s["exp_avg_sq"] + (1 - o.beta2) * square
         u = m / (1 - o.beta1**t) / ((v / (1 - o.beta2**t)).sqrt() + o.eps) + o.weight_decay * w
-        return w - o.learning_rate * (w.norm() / u.norm() if "LAMB" in self.name else 1) * u
+        is_trusted = "LAMB" in self.name and w.norm() and u.norm()
+        return w - o.learning_rate * (w.norm() / u.norm() if is_trusted else 1) * u
 
     def rowwise(self, w, g, s):
         o, lr, decay = self.o, self.o.learning_rate, self.o.weight_decay

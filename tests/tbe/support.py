@@ -9,6 +9,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_inference import (
     IntNBitTableBatchedEmbeddingBagsCodegen,
 )
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
+    BoundsCheckMode,
     ComputeDevice,
     EmbeddingLocation,
     PoolingMode,
@@ -17,6 +18,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
 
 HOST, CPU = EmbeddingLocation.HOST, ComputeDevice.CPU
 SUM, MEAN, NONE = PoolingMode
+WARNING = BoundsCheckMode.WARNING
 EPS = torch.finfo(torch.float32).eps
 
 

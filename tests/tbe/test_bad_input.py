@@ -42,7 +42,7 @@ def test_a_bad_index_reads_row_0_and_warns(build, mode):
 
 
 @both_modules
-@pytest.mark.parametrize("mode", ["FATAL", "V2_FATAL", "NONE"])
+@pytest.mark.parametrize("mode", [None, "FATAL", "V2_FATAL", "NONE"])
 @pytest.mark.parametrize(
     ("indices", "offsets", "message"),
     [
@@ -52,9 +52,18 @@ def test_a_bad_index_reads_row_0_and_warns(build, mode):
         ([4, 0, 2], [-1, 1, 3], r"offsets\[0\] and offsets\[1\] are -1 and 1"),
     ],
 )
-def test_strict_modes_raise(build, mode, indices, offsets, message):
+def test_the_default_and_the_strict_modes_raise(build, mode, indices, offsets, message):
+    module = build(bounds_check_mode=BoundsCheckMode[mode]) if mode else build()
+    before = contents(module)
     with pytest.raises(RuntimeError, match=message):
-        build(bounds_check_mode=BoundsCheckMode[mode])(T(indices), T(offsets))
+        module(T(indices), T(offsets))
+    assert contents(module) == before
+
+
+@both_modules
+def test_the_environment_can_ask_for_repairs(build, monkeypatch):
+    monkeypatch.setenv("FBGEMM_TBE_BOUNDS_CHECK_MODE", "2")
+    assert torch.equal((module := build())(T([4, 0, 3]), GOOD[1]), module(T([4, 0, 0]), GOOD[1]))
 
 
 @both_modules

@@ -166,14 +166,17 @@ def pruned(by_array, **options):
 @pytest.mark.parametrize("by_array", [True, False])
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
 def test_pruned_indices_are_mapped(by_array, dtype):
-    module, offsets = pruned(by_array, indices_dtype=dtype), T([0, 3, 4, 7, 8])
+    module, offsets = (
+        pruned(by_array, indices_dtype=dtype, bounds_check_mode=BoundsCheckMode.WARNING),
+        T([0, 3, 4, 7, 8]),
+    )
     indices = T([3, 1, 4, 3, 6, -1, 0, 1])
     with pytest.warns(UserWarning, match=r"indices\[4\] is 6"):
         output = module(indices, offsets)
     module.set_index_remappings(None)
     assert torch.equal(output, module(T([0, -1, 2, 3, 1, -1, 1, -1]), offsets)) and indices[4] == 6
     with pytest.raises(RuntimeError, match="is 6"):
-        pruned(by_array, bounds_check_mode=BoundsCheckMode.FATAL)(indices, offsets)
+        pruned(by_array)(indices, offsets)
     with pytest.raises(ValueError, match=r"index_remapping\[1\] spans 0 to 3"):
         module.set_index_remappings_array([None, T([0, 3]), None])
 

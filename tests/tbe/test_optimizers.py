@@ -48,7 +48,13 @@ def assert_follows_reference(module, options, next_batch, steps=STEPS):
         for key, values in state.items():
             if key == "sparse_ema":
                 assert_near(values, reference.averages[t], terms)
-            elif key != "iter":
+            elif key in ("iter", "max_counter"):
+                assert_near(
+                    values,
+                    torch.tensor([reference.t if key == "iter" else reference.max_counter]),
+                    terms,
+                )
+            elif not key.startswith("rounding"):
                 rows = [
                     torch.zeros_like(v).double() + reference.states[t, r][key]
                     for r, v in enumerate(values)
@@ -110,11 +116,11 @@ def test_bf16_state_is_rounded_only_when_stored(isa):
 
 @pytest.mark.parametrize("name", ["LAMB", "PARTIAL_ROWWISE_LAMB", "LARS_SGD"])
 @pytest.mark.parametrize(("weight", "gradient"), [(0, 0), (0, 1), (1, 0)])
-def test_a_row_of_zero_norm_stays_as_it_is(name, weight, gradient, isa):
+def test_the_trust_ratio_is_1_where_a_norm_is_0(name, weight, gradient, isa):
     module = trainer([(2, 5)], **using(name))
     module.weights_host.fill_(weight)
     module(torch.tensor([1]), torch.tensor([0, 1])).backward(torch.full((1, 5), float(gradient)))
-    assert (module.weights_host == weight).all()
+    assert_near(module.weights_host, torch.tensor([weight] * 5 + [weight - gradient / 8] * 5), 2)
     assert all(state.isfinite().all() for state in module.split_optimizer_states()[0])
 
 

@@ -60,6 +60,7 @@ EFFECTIVE = {
     "optimizer_state_dtypes": (adam("PARTIAL_ROWWISE_ADAM"), {"momentum1": SparseType.BF16}),
     "extra_optimizer_config": (adam("ADAM"), api.UserEnabledConfigDefinition(True)),
     "gradient_accumulation_steps": ({}, 2),
+    "frozen_tables": ({}, [1]),
 }
 
 # The other options, and a value that is refused.
@@ -97,6 +98,9 @@ REFUSED = [
     ("preallocated_host_buffers", {}, {"weights": torch.zeros(31)}),
     ("preallocated_host_buffers", {}, {"momentum1": torch.zeros(8)}),
     ("gradient_accumulation_steps", {}, 0),
+    ("frozen_tables", {}, [2]),
+    ("frozen_tables", {}, ["users"]),
+    ("frozen_tables", CONFIGURATIONS["global_decay"], [0]),
     ("gradient_accumulation_steps", {"optimizer": OptimType.NONE}, 2),
 ]
 

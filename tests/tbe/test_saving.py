@@ -143,7 +143,7 @@ def test_a_served_module_keeps_its_weights_and_pruning(by_array):
         assert torch.equal(batch(other), batch(module))
 
 
-def test_a_served_module_refuses_another_layout_and_warns_of_no_weights():
+def test_a_served_module_refuses_another_layout_and_a_checkpoint_without_weights():
     module = server(SERVED)
     before = contents(module)
     for options, message in [
@@ -156,6 +156,8 @@ def test_a_served_module_refuses_another_layout_and_warns_of_no_weights():
     weightless = {
         k: v for k, v in server(SERVED).state_dict().items() if k[-4:] not in ("host", "_dev")
     }
-    with pytest.warns(UserWarning, match="holds no weights"):
-        module.load_state_dict(weightless)
+    for state in weightless, server(SERVED, is_filled=False).state_dict():
+        with pytest.raises(RuntimeError, match=r"Missing key.*weights_host"):
+            module.load_state_dict(state)
+        assert "weights_host" in module.load_state_dict(state, strict=False).missing_keys
     assert contents(module) == before

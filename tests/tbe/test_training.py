@@ -24,6 +24,7 @@ from tests.tbe.support import (
     MEAN,
     NONE,
     SUM,
+    WARNING,
     Request,
     assert_near,
     contents,
@@ -233,7 +234,8 @@ def test_accumulated_passes_make_the_update_of_one_batch(name):
 
 
 def test_accumulation_keeps_its_own_copy_of_a_repaired_sequence():
-    module = trainer([(4, 2)], pooling_mode=NONE, learning_rate=-1, gradient_accumulation_steps=2)
+    options = {"learning_rate": -1, "gradient_accumulation_steps": 2, "bounds_check_mode": WARNING}
+    module = trainer([(4, 2)], pooling_mode=NONE, **options)
     module.weights_host.zero_()
     indices, gradient = torch.tensor([3, 9, 1]), torch.ones(3, 2)
     with pytest.warns(UserWarning, match="Repairs"):
@@ -290,7 +292,7 @@ def test_global_decay_rests_in_eval_mode():
 def test_pruned_rows_are_reset_with_their_state():
     module = trainer([(4, 2), (3, 2)], [1, 0], **rowwise())
     module.momentum1_host.fill_(1)
-    tensors = ([2, 0, 3], [0, 1, 3], [1, 0], [1, 0])
+    tensors = ([2, 0, 3], [0, 1, 3], [0, 1], [1, 0])
     module.reset_embedding_weight_momentum(*map(torch.tensor, tensors))
     assert module.momentum1_host.tolist() == [0, 1, 1, 0, 1, 1, 0]
     assert torch.equal(module.weights_host.view(7, 2).any(1), module.momentum1_host.bool())

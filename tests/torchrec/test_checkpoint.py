@@ -43,8 +43,6 @@ def both_endings(folder, tables, optimizer, saved_as, resumed_as):
     checkpoint.load(state, checkpoint_id=folder)
     resumed.model.load_state_dict(state["model"])
     resumed.model.fused_optimizer.load_state_dict(state["optimizer"])
-    # TorchRec leaves the step count out of the optimizer's state, and Adam's correction needs it.
-    resumed.model.fused_optimizer.set_optimizer_step(SAVED_AFTER)
     torch.testing.assert_close(weights_of(resumed.model), saved, rtol=0, atol=0)
     rest = range(SAVED_AFTER, SAVED_AFTER + 2)
     return train(resumed, rest), train(first, rest)

@@ -54,6 +54,8 @@ struct Optimizer {
   bool stochastic_rounding = false;      ///< For weights narrower than FP32.
   uint64_t seed = 0;                     ///< With `updates`, keys the rounding noise.
   uint64_t updates = 0;                  ///< How many updates came before this one.
+  bool skips_overflow = true;            ///< Leaves a row whose gradient's squares are not finite.
+  std::span<const bool> frozen = {};     ///< Empty, or for each table whether it is left alone.
 };
 
 /// What an optimizer remembers: a number for each row, or for each value, of the stacked tables.
@@ -62,15 +64,29 @@ struct OptimizerState {
   FloatArray momentum2;    ///< The second moment.
   FloatArray prev_iter;    ///< The step at which a row was last updated.
   FloatArray row_counter;  ///< How often a row was updated.
+
+  /// If given, the tables are not stacked but share one pool of slots, and each slot's states have
+  /// room for the widest. The rounding noise of slot s is keyed by `ids[s * id_stride]`.
+  std::span<const int64_t> ids = {};
+  int64_t id_stride = 1;  ///< See `ids`.
 };
 
-/// Updates each row that `batch` looks up, once, from the sum of its gradients.
+/// Counts that an update advances together with the rows. Any may be null.
+struct Progress {
+  int64_t* steps = nullptr;     ///< The steps so far. One more replaces Optimizer::step.
+  uint64_t* updates = nullptr;  ///< Replaces Optimizer::updates.
+  int64_t* skipped = nullptr;   ///< The rows left by Optimizer::skips_overflow.
+};
+
+/// Updates each row that `batch` looks up, once, from the sum of its gradients. Returns the number
+/// of rows that it skipped.
 ///
 /// `gradient` is laid out as the output of lookup(). The result is the same for any number of
-/// threads, and nothing is written if an Error is thrown for bad input. A batch may have up to
-/// 2^32 - 1 indices and as many bags.
-void update(std::span<uint8_t> weights, const Batch& batch, ConstFloatArray gradient,
-            const Optimizer& optimizer, const OptimizerState& state);
+/// threads, and nothing is written if an Error is thrown. Lookups, other updates and forks on
+/// other threads see all of the update or none. A batch may have up to 2^32 - 1 indices and as many
+/// bags.
+int64_t update(std::span<uint8_t> weights, const Batch& batch, ConstFloatArray gradient,
+               const Optimizer& optimizer, const OptimizerState& state, Progress progress = {});
 
 /// Given a count of rows, returns room for as many row numbers and FP32 gradients.
 using AllocateRows = std::function<std::pair<int64_t*, float*>(int64_t count)>;

@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "indexing/hash.h"
+#include "runtime/scratch.h"
 
 namespace fbgemm_cpu::FBGEMM_ISA {
 namespace {
@@ -30,7 +31,7 @@ constexpr int64_t kBlock = 2048, kAhead = 64, kIdsPerCacheLine = 8;
 
 // The ids of a block that need a search, and where their sets start.
 struct Searches {
-  int64_t count = 0;
+  int64_t count;
   int64_t ids[kBlock], firsts[kBlock];
   int32_t positions[kBlock], lines[kBlock];
 };
@@ -82,8 +83,11 @@ void find_and_stamp(const CacheDirectory& directory, std::span<const int64_t> id
                     int64_t placeholder, int32_t* lines, int64_t* stamps, int64_t now) {
   const Modulus set_of(directory.sets);
   const int64_t ways = directory.ways;
-  Searches searches;
-  Recent recent;
+  // A thread's stack may be too small for these.
+  const Scratch<Searches> room_for_searches(1);
+  const Scratch<Recent> room_for_recent(1);
+  Searches& searches = room_for_searches[0];
+  Recent& recent = room_for_recent[0];
   std::ranges::fill(recent.ids, -1);
   std::ranges::fill(recent.lines, -1);
   for (int64_t begin = 0; begin < std::ssize(ids); begin += kBlock) {

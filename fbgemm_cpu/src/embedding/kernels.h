@@ -88,12 +88,16 @@ FBGEMM_PER_ISA(bool find_rows(const uint8_t* weights, const Feature& feature, co
 
 FBGEMM_PER_ISA(void pool_bags(const BagList& bags, const Destination& destination));
 
+// For bags of one row each, in the destination's type. Unlike a sum, it keeps every bit.
+FBGEMM_PER_ISA(void copy_rows(const BagList& bags, const Destination& destination));
+
 // Writes each row's dot product with its bag's FP32 gradient to `output`, beside `bags.rows`.
 FBGEMM_PER_ISA(void dot_bags(const BagList& bags, const float* gradient, int64_t stride,
                              float* output));
 
 FBGEMM_PER_ISA(SumGradients gradient_summer(FloatType type, int64_t dim));
 
-FBGEMM_PER_ISA(void update_rows(const Step& step, const RowList& rows));
+// Returns the number of rows that it skipped.
+FBGEMM_PER_ISA(int64_t update_rows(const Step& step, const RowList& rows));
 
 }  // namespace fbgemm_cpu

@@ -55,7 +55,8 @@ void check_layout(std::span<const Feature> features, int64_t weight_bytes) {
   }
 }
 
-StackedTables::StackedTables(std::span<const Feature> features) : tables_(features.size()) {
+StackedTables::StackedTables(std::span<const Feature> features, bool is_pool)
+    : tables_(features.size()) {
   const int64_t most = features.size();
   std::fill_n(tables_.data(), most, StackedTable{});
   for (const Feature& feature : features) {
@@ -66,20 +67,30 @@ StackedTables::StackedTables(std::span<const Feature> features) : tables_(featur
             " describe it differently");
     known = &feature;
     count = std::max(count, feature.table + 1);
+    widest = std::max(widest, feature.dim);
   }
   int64_t end = 0;
   for (int64_t table = 0; table < count; ++table) {
     const Feature* feature = tables_[table].feature;
     require(feature, "no feature reads table ", table);
-    require(feature->offset >= end, "table ", table, " starts at byte ", feature->offset,
-            ", but the one before it ends at ", end);
     require(!is_scaled(feature->format), "table ", table,
             " holds integer codes, which cannot be trained");
+    if (is_pool) {
+      const Feature& first = features[0];
+      require(feature->offset == first.offset && feature->rows == first.rows &&
+                  feature->stride == first.stride && feature->format == first.format,
+              "the tables of a pool must have the same slots, but table ", table, " differs");
+      tables_[table] = {feature, 0, 0, widest};
+      rows = first.rows;
+      values = rows * widest;
+      continue;
+    }
+    require(feature->offset >= end, "table ", table, " starts at byte ", feature->offset,
+            ", but the one before it ends at ", end);
     end = feature->offset + feature->rows * feature->stride;
-    tables_[table] = {feature, rows, values};
+    tables_[table] = {feature, rows, values, feature->dim};
     rows += feature->rows;
     values += feature->rows * feature->dim;
-    widest = std::max(widest, feature->dim);
   }
 }
 

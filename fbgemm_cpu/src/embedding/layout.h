@@ -18,12 +18,14 @@ struct StackedTable {
   const Feature* feature;
   int64_t first_row;
   int64_t first_value;
+  int64_t values_per_row;
 };
 
-// The distinct tables of checked features. Requires them to be in order and not to overlap.
+// The distinct tables of checked features. Requires them to be in order and not to overlap, or in a
+// pool to have the same slots.
 class StackedTables {
  public:
-  explicit StackedTables(std::span<const Feature> features);
+  explicit StackedTables(std::span<const Feature> features, bool is_pool = false);
   const StackedTable& operator[](int64_t table) const { return tables_[table]; }
 
   int64_t count = 0, rows = 0, values = 0, widest = 0;

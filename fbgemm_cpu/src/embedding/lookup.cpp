@@ -1,6 +1,5 @@
 // The passes that go through a batch in order: the forward, and the sample weights' gradient.
 #include <atomic>
-#include <cstring>
 #include <numeric>
 #include <ranges>
 
@@ -112,13 +111,17 @@ Repairs lookup(std::span<const uint8_t> weights, const Batch& batch, FloatArray 
   if (!plan.is_pooled) clear_unused(plan, output.data, batch.features[0].dim * size);
   const bool is_large = output.type == FloatType::fp32 && output.size * size >= kBypassBytes &&
                         is_resident(static_cast<char*>(output.data) + output.size * size / 2);
-  const auto pool = FBGEMM_DISPATCH(pool_bags);
+  const auto pool = FBGEMM_DISPATCH(pool_bags), copy = FBGEMM_DISPATCH(copy_rows);
+  const RowFormat as_output = output.type == FloatType::fp32   ? RowFormat::fp32
+                              : output.type == FloatType::fp16 ? RowFormat::fp16
+                                                               : RowFormat::bf16;
   const TableLock lock(weights.data(), TableLock::reader);
   const auto body = [&](const BagList& bags, int64_t place, int64_t stride, int64_t) {
     char* data = static_cast<char*>(output.data) + place * size;
     const bool fills_lines =
         (reinterpret_cast<uintptr_t>(data) | stride * size | bags.feature->dim * size) % 64 == 0;
-    pool(bags, {data, output.type, stride * size, is_large && fills_lines});
+    const bool copies = !plan.is_pooled && bags.feature->format == as_output;
+    (copies ? copy : pool)(bags, {data, output.type, stride * size, is_large && fills_lines});
   };
   for_each_bag_list(plan, weights.data(), body);
   return std::move(plan.reporter.repairs);
@@ -138,11 +141,8 @@ Repairs lookup_stored(std::span<const uint8_t> weights, const Batch& batch,
   clear_unused(plan, output.data(), bytes);
   const TableLock lock(weights.data(), TableLock::reader);
   const auto body = [&](const BagList& bags, int64_t place, int64_t, int64_t) {
-    const RowPointer* rows = bags.rows + bags.bounds[0];
-    for (int64_t i = 0; i < bags.count; ++i, place += bytes) {
-      prefetch_bytes(rows[i + kLookahead], bytes);
-      rows[i] ? std::memcpy(&output[place], rows[i], bytes) : std::memset(&output[place], 0, bytes);
-    }
+    FBGEMM_DISPATCH(copy_rows)(bags,
+                               {reinterpret_cast<char*>(output.data()) + place, {}, bytes, false});
   };
   for_each_bag_list(plan, weights.data(), body);
   return std::move(plan.reporter.repairs);
@@ -151,11 +151,15 @@ Repairs lookup_stored(std::span<const uint8_t> weights, const Batch& batch,
 void sample_weight_gradients(std::span<const uint8_t> weights, const Batch& batch,
                              ConstFloatArray gradient, float* output) {
   Plan plan(batch, weights.size(), gradient.size);
-  const StackedTables trainable(batch.features);
+  for (const Feature& feature : batch.features) {
+    require(!is_scaled(feature.format), "table ", feature.table,
+            " holds integer codes, which cannot be trained");
+  }
   require(plan.is_pooled, "per_sample_weights need a pooling_mode, not NONE");
   require(gradient.type == FloatType::fp32, "the gradient must be FP32");
   clear_unused(plan, output, sizeof(float));
   const auto dot = FBGEMM_DISPATCH(dot_bags);
+  const TableLock lock(weights.data(), TableLock::reader);
   const auto body = [&](const BagList& bags, int64_t place, int64_t stride, int64_t position) {
     dot(bags, static_cast<const float*>(gradient.data) + place, stride, output + position);
   };

@@ -1,3 +1,5 @@
+#include <cstring>
+
 #include "embedding/tile.h"
 
 namespace fbgemm_cpu::FBGEMM_ISA {
@@ -89,6 +91,27 @@ bool find_rows(const uint8_t* weights, const Feature& feature, const Batch& batc
     }
     return batch.skip_pruned && strays == pruned;
   });
+}
+
+void copy_rows(const BagList& bags, const Destination& to) {
+  const RowPointer* rows = bags.rows + bags.bounds[0];
+  const int64_t bytes = bags.feature->row_bytes(), distance = prefetch_distance(bytes);
+  char* output = to.data;
+  for (int64_t i = 0; i < bags.count; ++i, output += to.stride) {
+    prefetch_bytes(rows[i + distance], std::min<int64_t>(bytes, 1024));
+    if (!rows[i]) {
+      std::memset(output, 0, bytes);
+    } else if (to.bypass_cache) {
+      for (int64_t at = 0; at < bytes; at += sizeof(Floats)) {
+        Floats values;
+        std::memcpy(&values, rows[i] + at, sizeof values);
+        stream(reinterpret_cast<float*>(output + at), values);
+      }
+    } else {
+      std::memcpy(output, rows[i], bytes);
+    }
+  }
+  if (to.bypass_cache) finish_streams();
 }
 
 void pool_bags(const BagList& bags, const Destination& destination) {

@@ -23,7 +23,7 @@ FBGEMM_INLINE float weight_norm(const Row& row) {
 
 // The squared norm of the gradient, with the term that L2 decay adds to it.
 FBGEMM_INLINE float gradient_squares(const Row& row, const Settings& o) {
-  if (o.decay != Decay::l2) return row.squares(FBGEMM_COLUMNS { return c.gradient(); });
+  if (o.decay != Decay::l2) return row.gradient_squares;
   return row.squares(FBGEMM_COLUMNS { return c.gradient() + o.weight_decay * c.weight(); });
 }
 
@@ -140,7 +140,7 @@ template <bool IsLamb, bool IsRowwise, class Moment = float>
 struct Adam {
   // Advances the row's second moment, and returns it as it was before rounding.
   FBGEMM_INLINE static float rowwise_moment(const Row& row, const Settings& o, FloatType type) {
-    const float mean = row.squares(FBGEMM_COLUMNS { return c.gradient(); }) * row.per_column;
+    const float mean = row.gradient_squares * row.per_column;
     float moment = 0;
     const auto advance = [&](auto* stored) FBGEMM_INLINE_LAMBDA {
       store_scalar(stored, moment = o.beta2 * load_scalar(stored) + o.one_minus_beta2 * mean);
@@ -181,7 +181,8 @@ struct Adam {
         store(row.workspace + c.column, change);
         return change;
       }));
-      const float rate = norm > 0 ? o.learning_rate * weight_norm(row) / norm : 0;
+      const float size = weight_norm(row);
+      const float rate = o.learning_rate * (size > 0 && norm > 0 ? size / norm : 1);
       row.each(FBGEMM_COLUMNS { c.set_weight(c.weight() - rate * c.get(row.workspace)); });
     } else {
       row.each(FBGEMM_COLUMNS { c.set_weight(c.weight() - o.learning_rate * direction(c)); });
@@ -191,10 +192,9 @@ struct Adam {
 
 struct Lars {
   FBGEMM_INLINE static void apply(const Row& row, const Settings& o, const Step&) {
-    const float norm = weight_norm(row);
-    const float divisor =
-        std::sqrt(row.squares(FBGEMM_COLUMNS { return c.gradient(); })) + o.weight_decay * norm;
-    const float rate = divisor > 0 ? o.learning_rate * o.eta * norm / divisor : 0;
+    const float size = weight_norm(row), norm = std::sqrt(row.gradient_squares);
+    const float trust = size > 0 && norm > 0 ? o.eta * size / (norm + o.weight_decay * size) : 1;
+    const float rate = o.learning_rate * trust;
     float* velocities = row.state(kMomentum1);
     row.each(FBGEMM_COLUMNS {
       const Floats w = c.weight();

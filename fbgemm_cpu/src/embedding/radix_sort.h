@@ -57,7 +57,7 @@ void radix_sort(uint64_t* sorted, int64_t size, int shift, int bits, Fill&& fill
   uint64_t* to = passes % 2 ? sorted : spare.data();
   fill(from);
 
-  uint32_t counters[2][1 << kMaxDigitBits];
+  const Scratch<uint32_t[1 << kMaxDigitBits]> counters(2);
   Digit digit{shift, int(divide_up(bits, passes))};
   count_digits(from, size, digit, counters[0]);
   for (int pass = 0; pass < passes - 1; ++pass, std::swap(from, to)) {

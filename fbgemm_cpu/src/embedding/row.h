@@ -66,6 +66,7 @@ struct Row {
   int64_t number = 0;
   float* weights = nullptr;
   const float* gradient = nullptr;
+  float gradient_squares = 0;
 };
 
 }  // namespace fbgemm_cpu::FBGEMM_ISA

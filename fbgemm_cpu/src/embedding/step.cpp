@@ -60,9 +60,17 @@ Step::Step(uint8_t* weights, const StackedTables& tables, const Optimizer& optim
       rule(optimizer.rule),
       settings(optimizer),
       stochastic_rounding(optimizer.stochastic_rounding),
-      noise_key(scramble(scramble(optimizer.seed) + optimizer.updates)) {
+      skips_overflow(optimizer.skips_overflow),
+      frozen(optimizer.frozen),
+      noise_key(scramble(scramble(optimizer.seed) + optimizer.updates)),
+      ids(state.ids.empty() ? nullptr : state.ids.data()),
+      id_stride(state.id_stride) {
+  require(!ids || (id_stride > 0 && std::ssize(state.ids) / id_stride == tables.rows),
+          "row_ids must have ", tables.rows, " rows");
   require(static_cast<uint64_t>(rule) < std::size(kShapes), "an optimizer's code is 0 to ",
           std::size(kShapes) - 1, ", not ", static_cast<int64_t>(rule));
+  require(frozen.empty() || std::ssize(frozen) == tables.count, "frozen has ", frozen.size(),
+          " elements, but there are ", tables.count, " tables");
   const FloatArray given[] = {state.momentum1, state.momentum2, state.prev_iter, state.row_counter};
   for (int i = 0; i < kStates; ++i) {
     const Shape shape = kShapes[static_cast<int>(rule)][i];

@@ -47,8 +47,11 @@ struct Step {
   Rule rule;
   Settings settings;
   StateArray states[kStates];
-  bool stochastic_rounding;
+  bool stochastic_rounding, skips_overflow;
+  std::span<const bool> frozen;
   uint64_t noise_key;
+  const int64_t* ids;  // of a pool's slots, or null
+  int64_t id_stride;
   // Built only for the rules that read them.
   std::optional<Powers> beta1_powers, beta2_powers, kept_powers, counter_powers;
 };

@@ -1,9 +1,10 @@
-// Keeps lookups from seeing half of a row that another thread is replacing.
+// Keeps lookups and forks from seeing half of what another thread writes.
 #pragma once
 
 namespace fbgemm_cpu {
 
 // Holds the weights that start at `weights`: beside other readers, or as the only writer.
+// Within one lock another does nothing, so no two can wait for each other.
 class TableLock {
  public:
   enum Role { reader, writer };
@@ -17,6 +18,7 @@ class TableLock {
  private:
   Stripe& stripe_;
   Role role_;
+  bool is_inner_;
 };
 
 }  // namespace fbgemm_cpu

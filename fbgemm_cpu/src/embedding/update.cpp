@@ -1,11 +1,13 @@
 // The second half of the backward pass: shares the sorted lookups among threads, and finds each
 // row's gradients for the optimizer.
 #include <atomic>
+#include <deque>
 
 #include "embedding/gradient_places.h"
 #include "embedding/kernels.h"
 #include "embedding/sorted_lookups.h"
 #include "embedding/step.h"
+#include "embedding/table_lock.h"
 #include "fbgemm_cpu/error.h"
 #include "runtime/parallel.h"
 
@@ -26,13 +28,17 @@ int threads_for(const Plan& plan) {
 
 // One thread's lists, each with room for a part.
 struct Workspace {
-  explicit Workspace(int64_t dim) : vectors(3 * padded(dim)) {}
+  Workspace(int64_t dim, int64_t lookups, const GradientPlaces& places)
+      : vectors(3 * padded(dim)), parts(divide_up(lookups, kPart) + kLookahead), reader(places) {}
 
   Scratch<RowPointer> gradients{kPart + kLookahead};
   Scratch<float> weights{kPart};
   Scratch<int64_t> rows{kPart + kLookahead};
   Scratch<int64_t> bounds{kPart + 1};
   Scratch<float> vectors;
+  Scratch<RowPointer> parts;  // the partial sums of a hot row
+  GradientPlaces::Reader reader;
+  int64_t skipped = 0;
 };
 
 class Backward {
@@ -51,22 +57,30 @@ class Backward {
     std::fill_n(parts_done_.data(), divide_up(total, kPart), 0);
   }
 
-  void run(const Step& step, const StackedTables& tables) {
+  // Returns the number of rows that it skipped.
+  int64_t run(const Step& step, const StackedTables& tables) {
     const int64_t tasks = threads == 1 ? 1 : std::min<int64_t>(threads * 16, divide_up(total, 64));
     const int64_t* starts = sorted.table_starts.data();
+    // All memory is taken before any row is written, so that running out of it changes nothing.
+    std::deque<Workspace> workspaces;
+    while (std::ssize(workspaces) < std::min<int64_t>(threads, tasks))
+      workspaces.emplace_back(tables.widest, total, places_);
     parallel_workers(tasks, threads, [&](TaskQueue& queue) {
-      Workspace workspace(tables.widest);
-      GradientPlaces::Reader reader(places_);
+      Workspace& workspace = workspaces[queue.worker()];
       for (int64_t task; (task = queue.claim()) >= 0;) {
         const int64_t first = total * task / tasks, end = total * (task + 1) / tasks;
         int64_t table = std::upper_bound(starts, starts + tables.count, first) - starts - 1;
         for (; table < tables.count && starts[table] < end; ++table) {
-          const Span span{
-              step, tables[table], starts[table], starts[table + 1], reader.base(table), workspace};
+          if (!step.frozen.empty() && step.frozen[table]) continue;
+          const RowPointer base = workspace.reader.base(table);
+          const Span span{step, tables[table], starts[table], starts[table + 1], base, workspace};
           update_span(span, boundary(span, first), boundary(span, end));
         }
       }
     });
+    int64_t skipped = 0;
+    for (const Workspace& workspace : workspaces) skipped += workspace.skipped;
+    return skipped;
   }
 
   const int threads;
@@ -143,7 +157,7 @@ class Backward {
   int64_t update_whole_rows(const Span& span, int64_t first, int64_t end) const {
     if (end > first + kPart) end = find_row(first, first + kPart, row_at(first + kPart));
     if (end < span.end && row_at(end - 1) == row_at(end)) end = find_row(first, end, row_at(end));
-    const Workspace& workspace = span.workspace;
+    Workspace& workspace = span.workspace;
     find_gradients(span, first, end - first);
 
     const Entry* entries = &sorted.entries[first];
@@ -158,8 +172,9 @@ class Backward {
     }
     bounds[count] = end - first;
     std::fill_n(rows + count, kLookahead, previous);
-    update_rows_(span.step, {&span.table, rows, bounds, count, workspace.gradients.data(),
-                             weights_in(workspace), gradient_type_, workspace.vectors.data()});
+    workspace.skipped +=
+        update_rows_(span.step, {&span.table, rows, bounds, count, workspace.gradients.data(),
+                                 weights_in(workspace), gradient_type_, workspace.vectors.data()});
     return end;
   }
 
@@ -175,7 +190,7 @@ class Backward {
     const int64_t row_end = find_row(first, span.end, row + 1);
     const int64_t count = std::min(kPart, row_end - first);
     const int64_t parts = divide_up(row_end - row_first, kPart);
-    const Workspace& workspace = span.workspace;
+    Workspace& workspace = span.workspace;
     find_gradients(span, first, count);
     FBGEMM_DISPATCH(gradient_summer)(gradient_type_, dim)(workspace.gradients.data(),
                                                           weights_in(workspace), count, dim,
@@ -183,15 +198,16 @@ class Backward {
     if (std::atomic_ref(parts_done_[row_first / kPart]).fetch_add(1) + 1 < parts)
       return first + count;
 
-    const Scratch<RowPointer> sums(parts + kLookahead);
+    RowPointer* sums = workspace.parts.data();
     for (int64_t part = 0; part < parts + kLookahead; ++part) {
       const int64_t entry = row_first + std::min(part, parts - 1) * kPart;
       sums[part] = reinterpret_cast<RowPointer>(slot(entry, part == 0));
     }
     std::fill_n(workspace.rows.data(), 1 + kLookahead, row);
     const int64_t bounds[] = {0, parts};
-    update_rows_(span.step, {&span.table, workspace.rows.data(), bounds, 1, sums.data(), nullptr,
-                             FloatType::fp32, workspace.vectors.data()});
+    workspace.skipped +=
+        update_rows_(span.step, {&span.table, workspace.rows.data(), bounds, 1, sums, nullptr,
+                                 FloatType::fp32, workspace.vectors.data()});
     return first + count;
   }
 
@@ -202,7 +218,7 @@ class Backward {
   const int64_t slot_size_;
   Scratch<float> partial_sums_;
   Scratch<int64_t> parts_done_;
-  void (*const update_rows_)(const Step&, const RowList&) = FBGEMM_DISPATCH(update_rows);
+  int64_t (*const update_rows_)(const Step&, const RowList&) = FBGEMM_DISPATCH(update_rows);
 };
 
 void refuse_pruned(const Batch& batch) {
@@ -211,13 +227,21 @@ void refuse_pruned(const Batch& batch) {
 
 }  // namespace
 
-void update(std::span<uint8_t> weights, const Batch& batch, ConstFloatArray gradient,
-            const Optimizer& optimizer, const OptimizerState& state) {
+int64_t update(std::span<uint8_t> weights, const Batch& batch, ConstFloatArray gradient,
+               const Optimizer& optimizer, const OptimizerState& state, Progress progress) {
   refuse_pruned(batch);
   Plan plan(batch, weights.size(), gradient.size);
-  const StackedTables tables(batch.features);
-  const Step step(weights.data(), tables, optimizer, state);
-  Backward(plan, tables, gradient).run(step, tables);
+  const StackedTables tables(batch.features, !state.ids.empty());
+  Backward backward(plan, tables, gradient);
+  const TableLock lock(weights.data(), TableLock::writer);
+  Optimizer now = optimizer;
+  if (progress.steps) now.step = uint64_t(*progress.steps) + 1;
+  if (progress.updates) now.updates = *progress.updates;
+  const int64_t skipped = backward.run(Step(weights.data(), tables, now, state), tables);
+  if (progress.steps) *progress.steps = now.step;
+  if (progress.updates) ++*progress.updates;
+  if (progress.skipped) *progress.skipped = uint64_t(*progress.skipped) + skipped;
+  return skipped;
 }
 
 void row_gradients(const Batch& batch, ConstFloatArray gradient, const AllocateRows& allocate) {
@@ -253,7 +277,8 @@ void row_gradients(const Batch& batch, ConstFloatArray gradient, const AllocateR
     std::fill(sums + begin, sums + end, 0.0f);
   });
   const StackedTables targets({compact.data(), size_t(tables.count)});
-  backward.run(Step(reinterpret_cast<uint8_t*>(sums), targets, {.learning_rate = -1}, {}), targets);
+  const Optimizer adding{.learning_rate = -1, .skips_overflow = false};
+  backward.run(Step(reinterpret_cast<uint8_t*>(sums), targets, adding, {}), targets);
 }
 
 }  // namespace fbgemm_cpu

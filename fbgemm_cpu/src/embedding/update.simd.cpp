@@ -75,13 +75,13 @@ Row first_row(const Step& step, const RowList& list) {
     const int64_t size = size_of(state.type);
     row.state_bases[i] =
         state.data + size * (state.is_rowwise ? table.first_row : table.first_value);
-    row.state_strides[i] = size * (state.is_rowwise ? 1 : dim);
+    row.state_strides[i] = size * (state.is_rowwise ? 1 : table.values_per_row);
   }
   return row;
 }
 
 template <class Optimizer>
-void update_with(const Step& step, const RowList& given) {
+int64_t update_with(const Step& step, const RowList& given) {
   // Local copies cannot be changed by a store, so they stay in registers.
   const RowList list = given;
   const Settings settings = step.settings;
@@ -92,7 +92,8 @@ void update_with(const Step& step, const RowList& given) {
 
   int64_t state_bytes[kStates];
   for (int i = 0; i < kStates; ++i)
-    state_bytes[i] = bytes_to_prefetch(row.dim, row.state_strides[i]);
+    state_bytes[i] =
+        bytes_to_prefetch(row.dim, row.state_strides[i] / list.table->values_per_row * row.dim);
   const auto prefetch = [&](int64_t number) FBGEMM_INLINE_LAMBDA {
     prefetch_bytes(table + number * stride, bytes);
 #pragma GCC unroll 4
@@ -118,6 +119,8 @@ void update_with(const Step& step, const RowList& given) {
   float* const copy = list.workspace + 2 * padded(row.dim);
   const uint64_t noise_key = step.noise_key + list.table->first_row;
 
+  const bool skips_overflow = step.skips_overflow;
+  int64_t skipped = 0;
   for (int64_t r = 0; r < list.count; ++r) {
     prefetch(list.rows[r + distance]);
     if (asks_twice) prefetch(list.rows[r + kSecondDistance]);
@@ -135,15 +138,25 @@ void update_with(const Step& step, const RowList& given) {
       sum(list.gradients + begin, weights, count, row.dim, list.workspace);
       row.gradient = list.workspace;
     }
+    row.gradient_squares = row.squares(FBGEMM_COLUMNS { return c.gradient(); });
+    if (!std::isfinite(row.gradient_squares) && skips_overflow) [[unlikely]] {
+      ++skipped;
+      continue;
+    }
     Optimizer::apply(row, settings, step);
-    if (is_narrow) narrow_rows.narrow(copy, stored, noise_key + row.number);
+    if (!is_narrow) continue;
+    const int64_t id = step.ids ? step.ids[row.number * step.id_stride] : row.number;
+    narrow_rows.narrow(copy, stored, noise_key + id);
   }
+  return skipped;
 }
 
 }  // namespace
 
-void update_rows(const Step& step, const RowList& rows) {
-  with_optimizer(step, [&]<class Optimizer>() { update_with<Optimizer>(step, rows); });
+int64_t update_rows(const Step& step, const RowList& rows) {
+  int64_t skipped = 0;
+  with_optimizer(step, [&]<class Optimizer>() { skipped = update_with<Optimizer>(step, rows); });
+  return skipped;
 }
 
 }  // namespace fbgemm_cpu::FBGEMM_ISA

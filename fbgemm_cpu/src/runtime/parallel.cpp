@@ -1,5 +1,6 @@
 #include "runtime/parallel.h"
 
+#include <dlfcn.h>
 #include <pthread.h>
 
 #include <atomic>
@@ -21,8 +22,20 @@ std::atomic<int (*)()> count_source = nullptr;
 thread_local int one_thread_scopes = 0;
 
 // A forked child inherits OpenMP's record of its pool but not the threads, and would wait forever.
-bool forked = false;
-[[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] { forked = true; });
+// So the forking thread ends its pool first, and each process starts a new one when it needs it.
+// Under a runtime that is too old for that, the child keeps to one thread.
+const auto pause_threads =
+    reinterpret_cast<int (*)(int)>(dlsym(RTLD_DEFAULT, "omp_pause_resource_all"));
+thread_local bool has_no_pool = false;
+bool has_lost_threads = false;
+
+void before_fork() {
+  constexpr int kSoftPause = 1;
+  has_no_pool = pause_threads && pause_threads(kSoftPause) == 0;
+}
+
+[[maybe_unused]] const int fork_handler =
+    pthread_atfork(before_fork, nullptr, [] { has_lost_threads |= !has_no_pool; });
 
 }  // namespace
 
@@ -45,7 +58,7 @@ OneThread::~OneThread() { --one_thread_scopes; }
 
 int thread_count() {
 #ifdef _OPENMP
-  if (forked || one_thread_scopes || omp_in_parallel()) return 1;
+  if (has_lost_threads || one_thread_scopes || omp_in_parallel()) return 1;
   const auto source = count_source.load(std::memory_order_relaxed);
   return std::max(1, source ? source() : omp_get_max_threads());
 #else

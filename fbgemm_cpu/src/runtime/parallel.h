@@ -19,6 +19,9 @@ class TaskQueue {
   // The next task, or -1 when none is left.
   int64_t claim();
 
+  // This thread's number, which is below both the number of threads and that of tasks.
+  int worker() const { return own_; }
+
  private:
   Share* shares_;
   int count_;

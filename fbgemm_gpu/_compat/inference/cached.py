@@ -1,33 +1,22 @@
-"""Serving with MANAGED_CACHING tables. The cache holds copies, so the tables are always right."""
+"""Serving with MANAGED_CACHING tables."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fbgemm_gpu import _script_classes
-from fbgemm_gpu._compat.cache_views import derived
+from fbgemm_gpu._compat.cache_views import cache_options, derived
 from fbgemm_gpu._compat.inference.tables import QuantizedTables
-from fbgemm_gpu._compat.options.embedding import EmbeddingLocation
+from fbgemm_gpu._compat.options import EmbeddingLocation
+from fbgemm_gpu._compat.placement import unified_options
 from fbgemm_gpu._compat.saved_cache import drop_saved_cache
 from fbgemm_gpu._core.errors import finite_number
-from fbgemm_gpu._core.locks import ForkSafeLock
-from fbgemm_gpu._storage.row_cache import TableCache, cache_options
-from fbgemm_gpu._storage.unified import unified_options
-from fbgemm_gpu.ops.tbe._bounds import UNCHECKED
-
-
-def _identity(weights: Tensor) -> tuple[int, int]:
-    """Changes when the tables are replaced, or written through a view."""
-    return weights.data_ptr(), 0 if weights.is_inference() else weights._version
-
-
-class ServingCache(TableCache):
-    def __init__(self, module: Any) -> None:
-        weights = module._own_weights()
-        with torch.inference_mode(False):
-            super().__init__(module, weights, module._features(), torch.uint8, skip_pruned=True)
-        self.seen, self.lock = _identity(weights), ForkSafeLock()
+from fbgemm_gpu._core.optimizer import has_values
+from fbgemm_gpu._core.rows import Batch, Held, InPlace, Rows
+from fbgemm_gpu._storage.row_cache import RowCache
+from fbgemm_gpu.ops._atomic import EXCLUSIVE
 
 
 def _classes() -> Any:
@@ -54,7 +43,7 @@ class CachedServing(QuantizedTables):
     """A scripted, traced or compiled module reads its tables directly."""
 
     cache_load_factor: float
-    _MISS_COUNTS = 4
+    _IS_SERVED, _PARTS = True, ("_cache",)
 
     # The cache is made on first use. These are views or copies of what it holds.
     lxu_cache_state = derived(lambda m: m._made("state"))
@@ -76,29 +65,23 @@ class CachedServing(QuantizedTables):
         cached = EmbeddingLocation.MANAGED_CACHING
         self.total_cache_hash_size = sum(rows for rows, at in heights if at == cached)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({"_is_cached": False, **state})
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "_cache"}
-
     def _prepare_to_load(self, stored: dict[str, Any], notes: dict[str, Any]) -> list[str]:
         drop_saved_cache(stored)
         return super()._prepare_to_load(stored, notes)
 
-    def _fresh_cache(self) -> ServingCache:
-        cache, identity = self._cache, _identity(self._own_weights())
-        if cache is None or cache.seen[0] != identity[0] or cache.lock.was_abandoned:
-            cache = self._cache = ServingCache(self)
-        elif cache.seen != identity:
-            cache.seen = identity
-            self._drop_cached_rows()
-        return cache
+    def _restore_derived(self, was_meta: bool) -> None:
+        super()._restore_derived(was_meta)
+        self._cache = None
 
-    def _drop_cached_rows(self) -> None:
-        if self._cache is not None:
-            with self._cache.lock:
-                self._cache.empty()
+    def _fresh_cache(self) -> RowCache:
+        if cache := self._cache:
+            return cache
+        with EXCLUSIVE:
+            held = Held(self, weights="weights_host" if self._is_on_host else "weights_dev")
+            return self._cache_before(InPlace(held, self._layout))
+
+    def _past_cache(self, write: Callable[[], None]) -> None:
+        self._fresh_cache().empty(write) if self._is_cached else write()
 
     def _resize_cache(self, load_factor: float) -> None:
         if self._cache_options:
@@ -111,24 +94,20 @@ class CachedServing(QuantizedTables):
         module: Any = self
         if module._is_remapped_by_array or module._is_remapped_by_hash:
             indices, offsets = module._remapped(indices, offsets)
-        cache = self._fresh_cache()
-        with cache.lock:
-            cache.prefetch(indices, offsets, None, module.bounds_check_mode_int)
+        batch = Batch(indices, offsets, None, module.pooling_mode, module.bounds_check_mode_int)
+        self._fresh_cache().prefetch(batch)
 
     @torch.jit.unused
     def _cached_lookup(
         self, indices: Tensor, offsets: Tensor, factors: Tensor | None, bounds: int
     ) -> Tensor:
         module: Any = self
-        is_eager = type(indices) is Tensor and not indices.is_meta and not torch.jit.is_tracing()
-        if is_eager and not torch.compiler.is_compiling():
-            cache = self._fresh_cache()
-            with cache.lock:
-                cache.take(indices, offsets, None, bounds)
-                warning = self.bounds_check_warning
-                ids, repaired = cache.stacking.ids_of(indices, offsets, None, bounds, warning)
-                lines = cache.find(ids)
-                if all(cache.options["is_cached"]) and not ((lines < 0) & (ids >= 0)).any():
-                    hits = cache.lines, cache.layout, lines
-                    return module._lookup(*hits, repaired, factors, UNCHECKED)
-        return module._lookup(self._own_weights(), self._layout, indices, offsets, factors, bounds)
+
+        def look_up(rows: Rows, batch: Batch) -> Tensor:
+            return module._lookup(rows.weights, rows.layout, *batch[:3], batch.bounds)
+
+        modes = module.pooling_mode, bounds
+        batch = Batch(indices, offsets, factors, *modes, warning=self.bounds_check_warning)
+        if has_values(indices) and not torch.jit.is_tracing():
+            return self._fresh_cache().read(batch, look_up)
+        return look_up(Rows(self._own_weights(), self._layout), batch)

@@ -2,11 +2,13 @@
 
 import logging
 import uuid
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fbgemm_gpu._compat import placement
 from fbgemm_gpu._compat.inference import remapping as _remapping
 from fbgemm_gpu._compat.inference.cached import CachedServing
 from fbgemm_gpu._compat.inference.rows import unpadded_row_size_in_bytes
@@ -20,11 +22,11 @@ from fbgemm_gpu._compat.options.embedding import (
     tensor_to_device,
 )
 from fbgemm_gpu._compat.options.formats import SparseType
-from fbgemm_gpu._core import tables as _tables
-from fbgemm_gpu._core.errors import ensure, member_of, whole_number
+from fbgemm_gpu._core.errors import UsageError, ensure, member_of, whole_number
+from fbgemm_gpu._core.tables import Tables
 from fbgemm_gpu._pickling import published_in
 
-_OUTPUTS = (*_tables.FLOAT_OUTPUTS, SparseType.INT8, SparseType.INT4)
+_OUTPUTS = (*placement.FLOAT_OUTPUTS, SparseType.INT8, SparseType.INT4)
 _GPU_ROW_ALIGNMENT = 16
 
 
@@ -32,7 +34,7 @@ def _location_on(device: torch.device, locations: list[Any]) -> EmbeddingLocatio
     on_cpu = (
         locations[0] == EmbeddingLocation.HOST if device.type == "meta" else device.type == "cpu"
     )
-    location = _tables.common_location(locations, on_cpu)
+    location = placement.common_location(locations, on_cpu)
     return EmbeddingLocation.HOST if device.type == "cpu" else location
 
 
@@ -67,7 +69,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(CachedServing):
         index_remapping: list[Tensor | None] | None = None,
         pooling_mode: PoolingMode = PoolingMode.SUM,
         device: str | int | torch.device | None = None,
-        bounds_check_mode: BoundsCheckMode = BoundsCheckMode.WARNING,
+        bounds_check_mode: BoundsCheckMode = BoundsCheckMode.FATAL,
         weight_lists: list[tuple[Tensor, Tensor | None]] | None = None,
         pruning_hash_load_factor: float = 0.5,
         use_array_for_index_remapping: bool = True,
@@ -91,25 +93,23 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(CachedServing):
         indices_dtype: torch.dtype = torch.int32,
     ) -> None:
         super().__init__()
-        _tables.check_fields(embedding_specs, "name", "rows", "dimension", "format", "location")
+        placement.check_fields(embedding_specs, "name", "rows", "dimension", "format", "location")
         pooling_mode = member_of(PoolingMode, pooling_mode, "pooling_mode")
-        self._tables = _tables.Tables.checked(
+        self._tables = Tables.checked(
             [spec[1:3] for spec in embedding_specs], feature_table_map, pooling_mode
         )
         self._types = [
             member_of(SparseType, spec[3], "a table's format") for spec in embedding_specs
         ]
         locations = [spec[4] for spec in embedding_specs]
-        self.current_device = _tables.device_of(device, locations[0] == EmbeddingLocation.HOST)
+        self.current_device = placement.device_of(device, locations[0] == EmbeddingLocation.HOST)
         self._location = _location_on(self.current_device, locations)
         self.embedding_specs, self.uuid = embedding_specs, str(uuid.uuid4())
         self.feature_names = [spec[0] for spec in embedding_specs]
         self.feature_table_map = self._tables.feature_table_map
         self.feature_names_per_table = feature_names_per_table
         self.pooling_mode = int(pooling_mode)
-        self.bounds_check_mode_int = int(
-            member_of(BoundsCheckMode, bounds_check_mode, "bounds_check_mode")
-        )
+        self.bounds_check_mode_int = int(placement.bounds_mode(bounds_check_mode))
         ensure(
             indices_dtype in (torch.int32, torch.int64),
             f"indices_dtype must be torch.int32 or torch.int64, not {indices_dtype}",
@@ -130,7 +130,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(CachedServing):
         )
         self._choose_fp8(fp8_exponent_bits, fp8_exponent_bias)
         self._choose_output(member_of(SparseType, output_dtype, "output_dtype"))
-        self._record_nothing(record_cache_metrics, gather_uvm_cache_stats)
+        self._choose_counts(record_cache_metrics, gather_uvm_cache_stats)
         self.cache_algorithm, self.cache_assoc = cache_algorithm, cache_assoc
         self.cache_sets, self.cache_reserved_memory = cache_sets, cache_reserved_memory
         self.enforce_hbm, self.uvm_host_mapped = enforce_hbm, uvm_host_mapped
@@ -169,7 +169,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(CachedServing):
         self._is_requantized = is_pooled and output == SparseType.INT8
         self._is_nibbles = output == SparseType.INT4
         self._lookup_dtype = SparseType.FP32.as_int() if self._is_requantized else self.output_dtype
-        if not is_pooled and output not in _tables.FLOAT_OUTPUTS:
+        if not is_pooled and output not in placement.FLOAT_OUTPUTS:
             self._width = unpadded_row_size_in_bytes(
                 self._width, output, self.scale_bias_size_in_bytes
             )
@@ -307,34 +307,34 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(CachedServing):
         )
         data = update_weights.to(self.current_device).flatten()
         if self._is_remapped_by_array or self._is_remapped_by_hash:
-            strides = self._table_layout.new_tensor([extent[2] for extent in self._extents]).to(
-                rows.device
-            )
+            strides = self._table_layout[:, 4].to(rows.device)
             tables, rows, data = _remapping.remapped_updates(
                 tables, rows, data, strides, self._rows_of
             )
         self._write_rows(tables, rows, data)
 
-    def _rows_of(self, table: int, indices: Tensor) -> Tensor:
-        """The stored rows of one table's indices, or -1."""
-        feature = self.feature_table_map.index(table)
-        height = int(self.original_rows_per_table[feature])
-        strays = indices[(indices < 0) | (indices >= height)].tolist()
-        ensure(
-            not strays, f"update_row_indices has {strays[:1]}, but table {table} has {height} rows"
-        )
-        offsets = (
-            torch.arange(len(self.feature_table_map) + 1, device=indices.device) > feature
-        ) * len(indices)
-        return self._remapped(indices, offsets)[0]
+    def _rows_of(self, tables: Tensor, indices: Tensor) -> Tensor:
+        """The stored row of each index of a table, or -1."""
+        last = {table: feature for feature, table in enumerate(self.feature_table_map)}
+        features = tables.new_tensor([last[table] for table in range(len(last))])[tables]
+        heights = self.original_rows_per_table[features]
+        for at in ((indices < 0) | (indices >= heights)).nonzero()[:1, 0].tolist():
+            raise UsageError(
+                f"update_row_indices has {int(indices[at])}, but table {int(tables[at])} has "
+                f"{int(heights[at])} rows"
+            )
+        features, order = features.sort(stable=True)
+        bags = torch.arange(len(self.feature_table_map) + 1, device=indices.device)
+        rows = self._remapped(indices[order], torch.searchsorted(features, bags))[0]
+        return torch.empty_like(rows).index_copy_(0, order, rows)
 
     def _write_rows(self, tables: Tensor, rows: Tensor, data: Tensor) -> None:
         ensure(
             self.weight_initialized, "the tables are not allocated: call initialize_weights() first"
         )
         update = (tensor.to(self.current_device) for tensor in (tables, rows, data))
-        torch.ops.fbgemm._tbe_write_rows(self._own_weights(), self._table_layout, *update)
-        self._drop_cached_rows()
+        write = torch.ops.fbgemm._tbe_write_rows
+        self._past_cache(partial(write, self._own_weights(), self._table_layout, *update))
 
     def reset_weights_placements_and_offsets(self, device: torch.device, location: int) -> None:
         """Moves the tables to a device and a location there. Those from meta become zeros."""

@@ -101,7 +101,7 @@ def remapped_updates(
     indices: Tensor,
     data: Tensor,
     strides: Tensor,
-    rows_of: Callable[[int, Tensor], Tensor],
+    rows_of: Callable[[Tensor, Tensor], Tensor],
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Updates by index as updates by stored row, without those of pruned indices."""
     sizes = strides[check_indices(tables, "update_table_indices", len(strides))]
@@ -110,8 +110,6 @@ def remapped_updates(
         f"{len(tables)} table numbers need as many rows and {int(sizes.sum())} bytes, not "
         f"{len(indices)} and {len(data)}",
     )
-    rows = torch.empty_like(indices)
-    for table in tables.unique().tolist():
-        rows[tables == table] = rows_of(table, indices[tables == table])
+    rows = rows_of(tables, indices)
     kept = rows >= 0
     return tables[kept], rows[kept], data[kept.repeat_interleave(sizes)]

@@ -1,13 +1,12 @@
 """The storage of the inference module: its flat buffer of bytes, and the ways to fill it."""
 
-import warnings
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fbgemm_gpu._compat.cache_views import Uncached
+from fbgemm_gpu._compat.cache_views import CacheViews
 from fbgemm_gpu._compat.inference import remapping as _remapping
 from fbgemm_gpu._compat.inference.rows import (
     align_to_cacheline,
@@ -16,9 +15,10 @@ from fbgemm_gpu._compat.inference.rows import (
 )
 from fbgemm_gpu._compat.options.embedding import EmbeddingLocation
 from fbgemm_gpu._compat.options.formats import SparseType
+from fbgemm_gpu._compat.placement import buffer_name
 from fbgemm_gpu._core.errors import ensure
-from fbgemm_gpu._core.module import StateDict, StoredTables
-from fbgemm_gpu._core.tables import buffer_name, zeros
+from fbgemm_gpu._core.module import StateDict, TableModule
+from fbgemm_gpu._core.tables import zeros
 from fbgemm_gpu._storage import unified as _unified
 from fbgemm_gpu.ops._rowwise_codec import reinterpret
 from fbgemm_gpu.ops.tbe._codecs import row_chunks
@@ -50,7 +50,7 @@ def _bytes_like(source: Tensor, target: Tensor, name: str) -> Tensor:
     return source
 
 
-class QuantizedTables(Uncached, StoredTables):
+class QuantizedTables(CacheViews, TableModule):
     """The tables lie in `weights_host` on the CPU and in `weights_dev` on a GPU.
 
     In unified memory, `weights_uvm` is another name for that buffer.
@@ -65,6 +65,7 @@ class QuantizedTables(Uncached, StoredTables):
     fp8_exponent_bits: int
     fp8_exponent_bias: int
     _types: list[SparseType]
+    _unified_options: Any
     _location: EmbeddingLocation
 
     def _lay_out(self, cacheline_alignment: bool) -> None:
@@ -224,16 +225,12 @@ class QuantizedTables(Uncached, StoredTables):
             return problems
         if weights is not None and has_weights:
             self._load_weights(weights, features, notes.get("assign_to_params_buffers", False))
-        elif self._size:
-            warnings.warn(
-                f"The state dict of {type(self).__name__} holds no weights, as none saved by "
-                "FBGEMM does. The tables are left as they are.",
-                stacklevel=2,
-            )
         self._load_remapping(stored, has_weights)
-        stored |= {
-            name: getattr(self, name) for name in resized if name in stored or name in _WEIGHTS
-        }
+        # Without weights, as from FBGEMM, their keys count as missing.
+        is_whole = has_weights or not self._size or not (weights is None or self.weight_initialized)
+        stored |= {name: getattr(self, name) for name in resized if name in stored}
+        for name in _WEIGHTS:
+            stored.update({name: getattr(self, name)}) if is_whole else stored.pop(name, None)
         return []
 
     def _load_weights(self, weights: Tensor, features: list[Feature], assign: bool) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fbgemm_gpu._compat import placement
 from fbgemm_gpu._compat.inference.module import IntNBitTableBatchedEmbeddingBagsCodegen
 from fbgemm_gpu._compat.key_value.rows import LARGEST_TABLES, KeyValueRows, places_of
 from fbgemm_gpu._compat.options.cache import CacheAlgorithm
@@ -17,8 +18,8 @@ from fbgemm_gpu._compat.options.embedding import (
     RecordCacheMetrics,
 )
 from fbgemm_gpu._compat.options.formats import SparseType
-from fbgemm_gpu._core import tables as _tables
 from fbgemm_gpu._core.errors import ensure, member_of
+from fbgemm_gpu._core.tables import Tables
 from fbgemm_gpu.ops.tbe._layout import Feature, RowFormat, as_layout
 
 _FILLED_AT_ONCE = 1 << 16
@@ -38,7 +39,7 @@ class KVEmbeddingInference(KeyValueRows):
         index_remapping: list[Tensor | None] | None = None,
         pooling_mode: PoolingMode = PoolingMode.SUM,
         device: str | int | torch.device | None = None,
-        bounds_check_mode: BoundsCheckMode = BoundsCheckMode.WARNING,
+        bounds_check_mode: BoundsCheckMode = BoundsCheckMode.FATAL,
         weight_lists: list[tuple[Tensor, Tensor | None]] | None = None,
         pruning_hash_load_factor: float = 0.5,
         use_array_for_index_remapping: bool = True,
@@ -62,12 +63,12 @@ class KVEmbeddingInference(KeyValueRows):
         indices_dtype: torch.dtype = torch.int32,
         embedding_cache_mode: bool = False,
     ) -> None:
-        _tables.check_fields(embedding_specs, "name", "rows", "dimension", "format", "location")
+        placement.check_fields(embedding_specs, "name", "rows", "dimension", "format", "location")
         pooling = member_of(PoolingMode, pooling_mode, "pooling_mode")
         shapes = [spec[1:3] for spec in embedding_specs]
-        tables = _tables.Tables.checked(shapes, feature_table_map, pooling, is_allocated=False)
+        tables = Tables.checked(shapes, feature_table_map, pooling, is_allocated=False)
         is_on_host = embedding_specs[0][4] == EmbeddingLocation.HOST
-        device = _tables.device_of(device, is_on_host)
+        device = placement.device_of(device, is_on_host)
         is_on_host = is_on_host if device.type == "meta" else device.type == "cpu"
         location = EmbeddingLocation.HOST if is_on_host else EmbeddingLocation.DEVICE
         # The base knows the formats. Its own tables have no rows.

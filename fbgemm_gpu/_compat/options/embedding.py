@@ -6,10 +6,10 @@ from typing import NamedTuple, TypeVar
 import torch
 
 from fbgemm_gpu._pickling import published_in
+from fbgemm_gpu._storage.row_cache import MAX_PREFETCH_DEPTH as MAX_PREFETCH_DEPTH
 
 DEFAULT_SCALE_BIAS_SIZE_IN_BYTES = 4
 INT8_EMB_ROW_DIM_OFFSET = 8
-MAX_PREFETCH_DEPTH = 100
 
 _Member = TypeVar("_Member", bound=enum.Enum)
 

@@ -11,11 +11,11 @@ from torch import Tensor
 from fbgemm_gpu._compat.inference.module import IntNBitTableBatchedEmbeddingBagsCodegen
 from fbgemm_gpu._compat.options.embedding import EmbeddingLocation, PoolingMode
 from fbgemm_gpu._compat.options.formats import SparseType
+from fbgemm_gpu._compat.placement import check_fields
 from fbgemm_gpu._compat.ssd.pipeline import StoredModule, checked_sets
 from fbgemm_gpu._compat.ssd.windows import RowDatabase, StoredTable, checked_ids, checked_rows
 from fbgemm_gpu._core.errors import ensure
 from fbgemm_gpu._core.locks import ForkSafeLock
-from fbgemm_gpu._core.tables import check_fields
 from fbgemm_gpu._storage import backends as _backends
 from fbgemm_gpu._storage.cached_store import CachedStore, Plane
 from fbgemm_gpu._storage.records import Field

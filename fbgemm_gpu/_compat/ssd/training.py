@@ -1,6 +1,7 @@
 """Trains tables that are larger than memory."""
 
 import uuid
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,26 +12,29 @@ from torch import Tensor, nn
 from fbgemm_gpu._compat import observers as _observers
 from fbgemm_gpu._compat import optimizers as _optimizers
 from fbgemm_gpu._compat import options as c
+from fbgemm_gpu._compat.controls import OptimizerControls
 from fbgemm_gpu._compat.monitors import TBEStatsReporterConfig
 from fbgemm_gpu._compat.options.cache import UVMCacheStatsIndex
 from fbgemm_gpu._compat.options.formats import SparseType
 from fbgemm_gpu._compat.options.optimizer_types import EmbOptimType
 from fbgemm_gpu._compat.options.storage import BackendType, KVZCHParams
+from fbgemm_gpu._compat.placement import FLOAT_OUTPUTS, bounds_mode, check_fields
 from fbgemm_gpu._compat.ssd.key_value import KeyValueState
 from fbgemm_gpu._compat.ssd.pipeline import ASSOC, checked_sets
-from fbgemm_gpu._compat.ssd.step import CachedStep, Lines
+from fbgemm_gpu._compat.ssd.step import Lines
 from fbgemm_gpu._compat.ssd.windows import checked_rows
-from fbgemm_gpu._compat.trainable import Lookup, widened
 from fbgemm_gpu._compat.variable_batch import BatchSizes, VBEMetadata, generate_vbe_metadata
-from fbgemm_gpu._core import tables as _tables
-from fbgemm_gpu._core.errors import ensure, finite_number, member_of, whole_number
+from fbgemm_gpu._core.compiled import Compiled
+from fbgemm_gpu._core.errors import ensure, finite_number, member_of
+from fbgemm_gpu._core.optimizer import RowOptimizer
+from fbgemm_gpu._core.step import Step, widened
+from fbgemm_gpu._core.tables import Tables
 from fbgemm_gpu._storage import backends as _backends
 from fbgemm_gpu._storage import usage as _usage
-from fbgemm_gpu._storage.cached_store import CachedStore
+from fbgemm_gpu._storage.cached_store import CachedStore, Placement
 from fbgemm_gpu._storage.records import FirstValues, RecordLayout
 from fbgemm_gpu._storage.stacking import Stacking
 from fbgemm_gpu._storage.stores import MemoryStore, Store
-from fbgemm_gpu.ops.tbe.opaque_steps import opaque_step, tokens_for
 
 # These work on whole tables.
 _REFUSED = (
@@ -55,7 +59,7 @@ def _marks_of(*tensors: Tensor) -> list[tuple[int, int]] | None:
     return [(id(tensor), tensor._version) for tensor in tensors]
 
 
-class SSDTableBatchedEmbeddingBags(KeyValueState):
+class SSDTableBatchedEmbeddingBags(OptimizerControls, KeyValueState):
     """Embedding tables in a store, trained through a cache of their busiest rows.
 
     A row is made on first use, from the seed and its id, so a table costs only what is touched.
@@ -107,7 +111,7 @@ class SSDTableBatchedEmbeddingBags(KeyValueState):
         counter_based_regularization: c.CounterBasedRegularizationDefinition | None = None,
         cowclip_regularization: c.CowClipDefinition | None = None,
         pooling_mode: c.PoolingMode = c.PoolingMode.SUM,
-        bounds_check_mode: c.BoundsCheckMode = c.BoundsCheckMode.WARNING,
+        bounds_check_mode: c.BoundsCheckMode = c.BoundsCheckMode.FATAL,
         ps_hosts: tuple[tuple[str, int]] | None = None,
         ps_max_key_per_request: int | None = None,
         ps_client_thread_num: int | None = None,
@@ -145,9 +149,7 @@ class SSDTableBatchedEmbeddingBags(KeyValueState):
         self._describe(embedding_specs, feature_table_map, pooling_mode, table_names)
         self._choose_types(weights_precision, output_dtype)
         self._check_key_value(kv_zch_params)
-        self.bounds_check_mode_int = int(
-            member_of(c.BoundsCheckMode, bounds_check_mode, "bounds_check_mode")
-        )
+        self.bounds_check_mode_int = int(bounds_mode(bounds_check_mode))
         self.tbe_unique_id, self.prefetch_pipeline = tbe_unique_id, prefetch_pipeline
         self.stats_reporter = stats_reporter_config and stats_reporter_config.create_reporter()
 
@@ -195,9 +197,9 @@ class SSDTableBatchedEmbeddingBags(KeyValueState):
         self._open(store, sets, bool(gather_ssd_cache_stats or self.stats_reporter))
 
     def _describe(self, specs: Any, features: Any, pooling: Any, names: list[str] | None) -> None:
-        _tables.check_fields(specs, "rows", "dimension")
+        check_fields(specs, "rows", "dimension")
         self.pooling_mode = member_of(c.PoolingMode, pooling, "pooling_mode")
-        self._tables = tables = _tables.Tables.checked(
+        self._tables = tables = Tables.checked(
             specs, features, self.pooling_mode, is_allocated=False
         )
         self.embedding_specs, self.table_names, self.uuid = specs, names, str(uuid.uuid4())
@@ -214,9 +216,7 @@ class SSDTableBatchedEmbeddingBags(KeyValueState):
     def _choose_types(self, weights: SparseType, output: SparseType) -> None:
         for name, given in (("weights_precision", weights), ("output_dtype", output)):
             kind = member_of(SparseType, given, name)
-            ensure(
-                kind in _tables.FLOAT_OUTPUTS, f"{name} must be FP32, FP16 or BF16, not {kind.name}"
-            )
+            ensure(kind in FLOAT_OUTPUTS, f"{name} must be FP32, FP16 or BF16, not {kind.name}")
         self.weights_precision, self.output_dtype = SparseType(weights), SparseType(output).as_int()
 
     def _set_up_optimizer(
@@ -226,9 +226,7 @@ class SSDTableBatchedEmbeddingBags(KeyValueState):
         ensure(kind not in _REFUSED, f"optimizer {kind.name} needs whole tables in memory")
         self._optimizer = optimizer = _optimizers.optimizer_for(kind, args)
         _optimizers.warn_of_unread_options(kind, optimizer, args)
-        self.optimizer_args = args
-        self.learning_rate_tensor = torch.zeros((), dtype=torch.float32, device="cpu")
-        self.set_learning_rate(rate)
+        self._choose_numbers(args, rate)
         kinds = {"weights": (self.weights_precision.as_dtype(), False)}
         for name, dtype in _optimizers.state_dtypes(kind, optimizer, asked).items():
             kinds[name] = dtype, optimizer.states[name].is_rowwise
@@ -256,7 +254,7 @@ class SSDTableBatchedEmbeddingBags(KeyValueState):
         except BaseException:
             store.close()
             raise
-        self._tokens = tokens_for(self, SSDTableBatchedEmbeddingBags.forward)
+        self.skipped_rows = torch.tensor([0], device="cpu")
         self.iter = torch.tensor([store.notes["step"]], device="cpu")
         self._rounding = torch.tensor([seed, store.notes["updates"]], device="cpu")
         self._cache.notes = partial(_progress, self.iter, self._rounding)
@@ -264,13 +262,32 @@ class SSDTableBatchedEmbeddingBags(KeyValueState):
         self._cache.stats = self.ssd_cache_stats if gathers_stats else None
         self._dense_states = []
         self._hooks: list[Callable[[Tensor], None]] = []
-        self._known_lines = [Lines(self)]  # in a list, so that it is no submodule
+        self._scores: Tensor | None = None
+        self._assemble()
         self._start_key_value()
 
-    def _lines(self) -> Lines:
-        if self._known_lines[0].capacity != self._cache.capacity:
-            self._known_lines[0] = Lines(self)
-        return self._known_lines[0]
+    def _assemble(self) -> None:
+        counts = {"steps": self.iter, "skipped": self.skipped_rows, "max_counter": torch.ones(1)}
+        numbers = self._settings, self.learning_rate_tensor, self._rounding, counts
+        optimizer = RowOptimizer(*numbers, max_gradient=self._optimizer_args.gradient_limit)
+        anchor = self.placeholder_autograd_tensor
+        tensors = {"anchor": anchor, "trigger": anchor, "warning": self.bounds_check_warning}
+        modes = int(self.pooling_mode), self.bounds_check_mode_int, self.output_dtype
+        source = Lines(weakref.proxy(self))
+        self._step = Step(self._feature_dims, *modes, tensors, source, optimizer, hooks=self._hooks)
+        self._compiled = Compiled(self._step, tensors, is_traceable=False)
+
+    def _begin_pass(self, ids: Tensor) -> Placement:
+        scores, self._scores = self._scores, None
+        if scores is None and self._is_scored and self._queue and self._queue[0].ids.equal(ids):
+            scores = self._queue[0].scores
+        if self.training:
+            self.may_trigger_eviction()
+        placement = self._take(ids)
+        if self._usage and self.training and not self._is_cache_of_others:
+            self._usage.touch(placement, True, None if scores is None else scores.numpy())
+        self._training.append(placement.time)
+        return placement
 
     def _ids_of(
         self, indices: Tensor, offsets: Tensor, blocks: Tensor | None, warning: Tensor | None = None
@@ -295,7 +312,7 @@ class SSDTableBatchedEmbeddingBags(KeyValueState):
         batch_size_per_feature_per_rank: BatchSizes | None = None,
     ) -> None:
         """Starts to load a coming batch's rows, and returns. It is safe at any point of a step."""
-        blocks = self._lines()._blocks(batch_size_per_feature_per_rank, offsets, None, None)[0]
+        blocks = self._step.blocks_of(batch_size_per_feature_per_rank, offsets)[0]
         scores = self._scores_of(weights, indices)
         ids, repaired = self._ids_of(indices, offsets, blocks)
         self._enqueue(ids)
@@ -325,33 +342,18 @@ class SSDTableBatchedEmbeddingBags(KeyValueState):
         vbe_output_offsets: Tensor | None = None,
     ) -> Tensor:
         """As `SplitTableBatchedEmbeddingBagsCodegen.forward`. `weights` are eviction scores."""
-        if torch.compiler.is_dynamo_compiling() and weights is None:
-            rest = feature_requires_grad, batch_size_per_feature_per_rank, vbe_output
-            return opaque_step(
-                self, indices, offsets, per_sample_weights, *rest, vbe_output_offsets
-            )
-        lines, sizes = self._lines(), batch_size_per_feature_per_rank
-        blocks, size = lines._blocks(sizes, offsets, vbe_output, vbe_output_offsets)
-        ensure(vbe_output is None or vbe_output.is_cpu, "vbe_output must be on the CPU")
-        if feature_requires_grad is not None:
-            lines._check_feature_flags(feature_requires_grad)
-        ids, offsets = self._ids_of(indices, offsets, blocks, self.bounds_check_warning)
-        scores = self._scores_of(weights, indices)
-        if scores is None and self._is_scored and self._queue and self._queue[0].ids.equal(ids):
-            scores = self._queue[0].scores
-        if self.training:
-            self.may_trigger_eviction()
-        placement = self._take(ids)
-        output = Lookup.apply(
-            *(self.placeholder_autograd_tensor, _on_cpu(per_sample_weights), vbe_output),
-            *(CachedStep(self, placement), ids, offsets, blocks, size),
-            *(_on_cpu(feature_requires_grad), None, self.iter + 1),
+        rest = (
+            feature_requires_grad,
+            batch_size_per_feature_per_rank,
+            vbe_output,
+            vbe_output_offsets,
         )
-        self.iter.add_(1)
-        if self._usage and self.training and not self._is_cache_of_others:
-            self._usage.touch(placement, True, None if scores is None else scores.numpy())
-        if output.requires_grad:
-            self._training.append(placement.time)
+        if torch.compiler.is_dynamo_compiling() and weights is None:
+            return self._compiled(indices, offsets, per_sample_weights, *rest, self.training)
+        ensure(vbe_output is None or vbe_output.is_cpu, "vbe_output must be on the CPU")
+        self._scores = self._scores_of(weights, indices)
+        inputs = indices.cpu(), offsets.cpu(), _on_cpu(per_sample_weights), _on_cpu(rest[0])
+        output = self._step(*inputs, *rest[1:], self.training)
         if self.stats_reporter and self.stats_reporter.should_report(self.step):
             report = _observers.Report(self.stats_reporter, self.step, self.table_names, self.uuid)
             for index, count in zip(UVMCacheStatsIndex, self.ssd_cache_stats.tolist(), strict=True):
@@ -402,12 +404,14 @@ class SSDTableBatchedEmbeddingBags(KeyValueState):
 
     @property
     def step(self) -> int:
-        """The forward passes so far, over the whole life of the store."""
+        """The updates so far, over the whole life of the store."""
         return int(self.iter)
 
     @property
     def lxu_cache_weights(self) -> Tensor:
-        return self._lines().weights.view(-1, self.max_D)[: self._cache.state.numel()]
+        return self._cache.arrays[0].view(self.weights_precision.as_dtype())[
+            : self._cache.state.numel()
+        ]
 
     @property
     def cache_row_dim(self) -> int:
@@ -424,23 +428,3 @@ class SSDTableBatchedEmbeddingBags(KeyValueState):
     def l2_cache_hit_rate(self) -> float:
         """Zero: no second cache lies between the first and the store."""
         return 0.0
-
-    @property
-    def optimizer_args(self) -> _optimizers.OptimizerArgs:
-        """The optimizer's settings. Assign `optimizer_args._replace(...)` to change them."""
-        return self._optimizer_args
-
-    @optimizer_args.setter
-    def optimizer_args(self, args: _optimizers.OptimizerArgs) -> None:
-        self._settings = _optimizers.settings_of(self._optimizer, args, 0).as_tensor()
-        self._optimizer_args = args
-
-    def get_learning_rate(self) -> float:
-        return self.learning_rate_tensor.item()
-
-    def set_learning_rate(self, lr: float) -> None:
-        self.learning_rate_tensor.fill_(finite_number(lr, "the learning rate"))
-
-    def set_optimizer_step(self, step: int) -> None:
-        """Sets the count of steps taken, so that the next one is ``step + 1``."""
-        self.iter.fill_(whole_number(step, "step", 0))

@@ -255,8 +255,8 @@ def _adam_change(
 
 @triton.jit
 def _trusted(w: tl.tensor, change: tl.tensor) -> tl.tensor:
-    norm = _norm(change)
-    return change * tl.where(norm > 0, _norm(w) / norm, 0.0)
+    size, norm = _norm(w), _norm(change)
+    return change * tl.where((size > 0) & (norm > 0), size / norm, 1.0)
 
 
 @triton.jit
@@ -285,23 +285,21 @@ def _partial_lamb(
 
 @triton.jit
 def _lars(w: tl.tensor, g: tl.tensor, rows: tl.tuple, s: tl.tuple, o: tl.tuple) -> tl.tensor:
-    norm = _norm(w)
-    divisor = _norm(g) + o.weight_decay * norm
-    rate = tl.where(divisor > 0, o.rate * o.eta * norm / divisor, 0.0)
+    size, norm = _norm(w), _norm(g)
+    trust = tl.where((size > 0) & (norm > 0), o.eta * size / (norm + o.weight_decay * size), 1.0)
+    rate = o.rate * trust
     return w - _blend_values(s.momentum1, rows, o.momentum, rate * (g + o.weight_decay * w))
 
 
-# Each rule, and the states that it needs: True for a number per row, False for one per value.
-_COUNTED = {"momentum1": True, "prev_iter": True, "row_counter": True}
-RULES: dict[float, tuple[Any, dict[str, bool]]] = {
-    Rule.SGD: (_sgd, {}),
-    Rule.ADAGRAD: (_adagrad, {"momentum1": False}),
-    Rule.ROWWISE_ADAGRAD: (_rowwise_adagrad, {"momentum1": True}),
-    Rule.COUNTER: (_counter, _COUNTED),
-    Rule.COWCLIP: (_cowclip, _COUNTED),
-    Rule.ADAM: (_adam, {"momentum1": False, "momentum2": False}),
-    Rule.PARTIAL_ROWWISE_ADAM: (_partial_adam, {"momentum1": False, "momentum2": True}),
-    Rule.LAMB: (_lamb, {"momentum1": False, "momentum2": False}),
-    Rule.PARTIAL_ROWWISE_LAMB: (_partial_lamb, {"momentum1": False, "momentum2": True}),
-    Rule.LARS: (_lars, {"momentum1": False}),
+RULES: dict[float, Any] = {
+    Rule.SGD: _sgd,
+    Rule.ADAGRAD: _adagrad,
+    Rule.ROWWISE_ADAGRAD: _rowwise_adagrad,
+    Rule.COUNTER: _counter,
+    Rule.COWCLIP: _cowclip,
+    Rule.ADAM: _adam,
+    Rule.PARTIAL_ROWWISE_ADAM: _partial_adam,
+    Rule.LAMB: _lamb,
+    Rule.PARTIAL_ROWWISE_LAMB: _partial_lamb,
+    Rule.LARS: _lars,
 }

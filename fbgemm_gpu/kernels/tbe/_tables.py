@@ -25,7 +25,8 @@ from fbgemm_gpu.ops.tbe._layout import (
 )
 
 # A record's fields. HEIGHT is the table's rows, and COLUMN the feature's place in pooled output.
-OFFSET, STRIDE, DIM, HEIGHT, FIRST_ROW, FIRST_VALUE, COLUMN, _FIELDS = map(tl.constexpr, range(8))
+OFFSET, STRIDE, DIM, HEIGHT, FIRST_ROW, FIRST_VALUE, COLUMN, TABLE = map(tl.constexpr, range(8))
+_FIELDS = tl.constexpr(8)
 
 
 @triton.jit
@@ -66,6 +67,7 @@ class Tables:
         stacked = stacked_tables(features)
         for feature in features:
             _check(feature, stacked[feature.table].feature)
+        self.count = len(stacked)
         self.rows = sum(table.feature.rows for table in stacked.values())
         self.values = sum(table.feature.rows * table.feature.dim for table in stacked.values())
         self.last = max(features, key=lambda f: f.offset + f.rows * f.stride)
@@ -77,7 +79,7 @@ class Tables:
         self.dim_align = gcd(WIDEST_LOAD, *dims)
         *columns, self.total_dim = accumulate(dims, initial=0)
         records = [
-            (f.offset, f.stride, f.dim, f.rows, *stacked[f.table][1:], column)
+            (f.offset, f.stride, f.dim, f.rows, *stacked[f.table][1:], column, f.table)
             for f, column in zip(features, columns, strict=True)
         ]
         self.records = upload(records, device)

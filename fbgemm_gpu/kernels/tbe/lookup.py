@@ -29,6 +29,7 @@ def _sum_bags(
     begins: tl.tensor,
     ends: tl.tensor,
     column_tile: tl.tensor,
+    IS_POOLED: tl.constexpr,
     SKIP_PRUNED: tl.constexpr,
     CODEC: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -50,7 +51,7 @@ def _sum_bags(
             values = load_rows(weights, places, live, dim, column_tile, CODEC, COLUMNS)
             if sample_weights is not None:
                 values *= tl.load(sample_weights + at, live, other=0.0)
-            sums += values
+            sums = sums + values if IS_POOLED else values  # adding to zero would change some bits
         done += DEPTH
     count_faults(faults, tl.where(column_tile == 0, bad, 0))
     return sums
@@ -107,7 +108,7 @@ def _look_up(
             ends = begins + ((begins >= low) & (begins < high)).to(tl.int64)
         sums = _sum_bags(
             weights, records, feature, indices, sample_weights, faults, begins, ends, column_tile,
-            SKIP_PRUNED, CODEC, DEPTH, COLUMNS,
+            IS_POOLED, SKIP_PRUNED, CODEC, DEPTH, COLUMNS,
         )  # fmt: skip
         if IS_MEAN:
             sums *= 1.0 / tl.maximum(ends - begins, 1).to(tl.float32)

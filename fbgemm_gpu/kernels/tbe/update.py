@@ -9,6 +9,7 @@ from fbgemm_gpu.kernels._indexing import multiple, program, span
 from fbgemm_gpu.kernels._launch import divide_up, kernel, launch
 from fbgemm_gpu.kernels._numbers import load
 from fbgemm_gpu.kernels.tbe._batch import Batch
+from fbgemm_gpu.kernels.tbe._bounds import count_faults
 from fbgemm_gpu.kernels.tbe._codecs import load_rows, rounding_noise, store_rows
 from fbgemm_gpu.kernels.tbe._optimizers import RULES, Rows, States, numbers_of, pending_factor
 from fbgemm_gpu.kernels.tbe._sums import runs_of, sorted_runs, sum_runs
@@ -18,14 +19,17 @@ from fbgemm_gpu.kernels.tbe._tables import (
     FIRST_VALUE,
     OFFSET,
     STRIDE,
+    TABLE,
     Tables,
     field,
     tables_of,
 )
 from fbgemm_gpu.ops._checks import FLOAT_DTYPES, require, require_dtype
 from fbgemm_gpu.ops.tbe._layout import DTYPES
-from fbgemm_gpu.ops.tbe._optimizers import STATE_NAMES, Settings
+from fbgemm_gpu.ops.tbe._optimizers import STATE_NAMES, STATES, Settings
 from fbgemm_gpu.ops.tbe._plan import SUM
+
+_INFINITY = tl.constexpr(float("inf"))
 
 
 @kernel
@@ -35,6 +39,8 @@ def _update(
     runs: tl.tuple,
     states: tl.tuple,
     numbers: tl.tuple,
+    skipped: tl.tensor,
+    frozen: tl.tensor,
     all_rows: tl.int64,
     widest: tl.int64,
     seed: tl.int64,
@@ -49,12 +55,18 @@ def _update(
     # Only the device knows how many rows are distinct, so the last programs may have none.
     if program() * ROWS <= tl.load(runs.last):
         key, feature, begins, ends, live = runs_of(runs, span(program(), ROWS)[:, None], all_rows)
+        if frozen is not None:
+            live &= tl.load(frozen + field(records, feature, TABLE)) == 0
         row, dim = key - field(records, feature, FIRST_ROW), field(records, feature, DIM)
         places = field(records, feature, OFFSET) + row * field(records, feature, STRIDE)
         w = load_rows(weights, places, live, dim, 0, CODEC, COLUMNS)
         columns = tl.arange(0, COLUMNS)[None, :]
         mask = live & (columns < multiple(dim, CODEC.units_align))
         g = sum_runs(runs, begins, ends, columns, mask, widest, ALIGN)
+        if skipped is not None:
+            is_finite = tl.sum(g * g, 1, keep_dims=True) < _INFINITY
+            count_faults(skipped, live & ~is_finite)
+            live, mask = live & is_finite, mask & is_finite
         first_value = multiple(field(records, feature, FIRST_VALUE) + row * dim, CODEC.units_align)
         rows = Rows(key, live, first_value + columns, mask, dim.to(tl.float32))
         w = RULE(w, g, rows, states, numbers)
@@ -102,12 +114,14 @@ def update(
     rounding: Tensor,
     step: Tensor | None,
     max_counter: Tensor | None,
-    *given_states: Tensor | None,
+    *others: Tensor | None,
 ) -> object:
+    given_states, (steps, skipped, frozen, row_ids) = others[:4], (*others, *[None] * 4)[4:8]
     tables, options = tables_of(layout, indices.device), _settings_of(settings)
     codec, stored = tables.codec and tables.codec.within(weights), tables.bytes_in(weights)
     if (
         codec is None
+        or row_ids is not None
         or codec.format not in DTYPES
         or codec.align < codec.unit_bytes
         or options.rule not in RULES
@@ -116,12 +130,17 @@ def update(
     ):
         return NotImplemented
     require(rounding.shape == (2,), "rounding must hold a seed and a count")
-    rule, needed = RULES[options.rule]
+    rule, needed = RULES[options.rule], STATES[options.rule]
     states: list[Tensor | None] = []
     for name, state in zip(STATE_NAMES, given_states, strict=True):
         is_extra = name in ("prev_iter", "row_counter") and state is not None and state.numel()
         is_used = name in needed or is_extra
         states.append(_state(state, name, needed.get(name, True), tables) if is_used else None)
+    frozen = frozen if frozen is not None and frozen.numel() else None
+    if frozen is not None:
+        require(frozen.shape == (tables.count,), f"frozen must have shape [{tables.count}]")
+        frozen = frozen.to(tables.device, non_blocking=True).contiguous()
+    step = step if steps is None else steps + 1
     states += [_number(step, "step", tables), _number(max_counter, "max_counter", tables)]
 
     modes = pooling_mode, bounds_check_mode, blocks
@@ -133,6 +152,7 @@ def update(
         launch(
             *(_update, divide_up(most_rows, tile.rows), tile, stored, tables.records, runs),
             *(States(*states), numbers_of(options, float(learning_rate))),
+            *(_number(skipped, "skipped", tables), frozen),
             *(tables.rows, tables.widest, *rounding.tolist()),
             RULE=rule,
             CODEC=codec,
@@ -140,6 +160,8 @@ def update(
             ALIGN=align,
         )
     rounding[1] += 1
+    if steps is not None:
+        steps += 1
     return None
 
 

@@ -23,6 +23,7 @@ class CachedBuffers:
     state: Tensor
     lines: Tensor
     is_stochastic: bool = False
+    is_written_through: bool = False
 
     def __post_init__(self) -> None:
         require_dims(self.weights, "weights", 1)
@@ -66,7 +67,7 @@ class CachedBuffers:
         )
         if len(misses):
             admitted, taken, displaced = misses[misses[:, 1] >= 0].unbind(1)
-            if self.weights.dtype != torch.uint8:
+            if self.weights.dtype != torch.uint8 and not self.is_written_through:
                 self.write_back(displaced, taken)
             self.fetch(admitted, taken)
         return lines, misses

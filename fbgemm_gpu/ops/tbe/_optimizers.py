@@ -84,6 +84,22 @@ State = dict[str, Tensor]
 STATE_NAMES = ("momentum1", "momentum2", "prev_iter", "row_counter")
 
 
+# The states that each rule needs: True for a number per row, False for one per value.
+_COUNTED = {"momentum1": True, "prev_iter": True, "row_counter": True}
+STATES: dict[float, dict[str, bool]] = {
+    Rule.SGD: {},
+    Rule.ADAGRAD: {"momentum1": False},
+    Rule.ROWWISE_ADAGRAD: {"momentum1": True},
+    Rule.COUNTER: _COUNTED,
+    Rule.COWCLIP: _COUNTED,
+    Rule.ADAM: {"momentum1": False, "momentum2": False},
+    Rule.PARTIAL_ROWWISE_ADAM: {"momentum1": False, "momentum2": True},
+    Rule.LAMB: {"momentum1": False, "momentum2": False},
+    Rule.PARTIAL_ROWWISE_LAMB: {"momentum1": False, "momentum2": True},
+    Rule.LARS: {"momentum1": False},
+}
+
+
 def _norm(x: Tensor) -> Tensor:
     return x.norm(dim=1, keepdim=True)
 
@@ -187,14 +203,15 @@ def _adam(w: Tensor, g: Tensor, state: State, step: Step, is_lamb: bool = False)
     )
     change = first / first_share / ((second / second_share).sqrt() + o.eps) + o.weight_decay * w
     if is_lamb:
-        change *= torch.where(_norm(change) > 0, _norm(w) / _norm(change), 0)
+        change *= torch.where((_norm(w) > 0) & (_norm(change) > 0), _norm(w) / _norm(change), 1)
     return w - step.learning_rate * change
 
 
 def _lars(w: Tensor, g: Tensor, state: State, step: Step) -> Tensor:
     o = step.settings
-    divisor = _norm(g) + o.weight_decay * _norm(w)
-    rate = torch.where(divisor > 0, step.learning_rate * o.eta * _norm(w) / divisor, 0)
+    size, norm = _norm(w), _norm(g)
+    trust = torch.where((size > 0) & (norm > 0), o.eta * size / (norm + o.weight_decay * size), 1)
+    rate = step.learning_rate * trust
     return w - state["momentum1"].mul_(o.momentum).add_(rate * (g + o.weight_decay * w))
 
 

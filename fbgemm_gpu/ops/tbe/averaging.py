@@ -3,15 +3,19 @@
 These are operators so that a saved program need not branch on the step.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from fbgemm_gpu.ops._atomic import Call, to_the_end
 from fbgemm_gpu.ops._checks import require
 from fbgemm_gpu.ops._registry import operator, shape_of, without_gradient
 from fbgemm_gpu.ops.tbe._codecs import assign_rounded, row_chunks
-from fbgemm_gpu.ops.tbe._layout import features_of, stacked_tables
+from fbgemm_gpu.ops.tbe._layout import StackedTable, features_of, stacked_tables
+from fbgemm_gpu.ops.tbe._plan import SUM, Plan
 
 
 class Schedule(NamedTuple):
@@ -27,14 +31,13 @@ class Schedule(NamedTuple):
         return step % int(self.step_ema) == 0 or step % int(self.step_swap) == 0
 
 
-def _average_halves(rows: Tensor, step: int, schedule: Schedule) -> None:
-    if step >= schedule.step_start:
-        require(rows.shape[1] % 2 == 0, f"rows of {rows.shape[1]} values have no halves")
-        first, second = rows.chunk(2, dim=1)
-        assign_rounded(second, second.float().lerp(first.float(), schedule.step_ema_coef))
-
-
-def _average_and_swap(rows: Tensor, means: Tensor, step: int, schedule: Schedule) -> None:
+def _average(rows: Tensor, means: Tensor | None, step: int, schedule: Schedule) -> None:
+    if means is None:
+        if schedule.is_due(step) and step >= schedule.step_start:
+            require(rows.shape[1] % 2 == 0, f"rows of {rows.shape[1]} values have no halves")
+            first, second = rows.chunk(2, dim=1)
+            assign_rounded(second, second.float().lerp(first.float(), schedule.step_ema_coef))
+        return
     is_averaged = step % int(schedule.step_ema) == 0
     if is_averaged:
         kept = schedule.step_ema_coef if step > schedule.step_start else 0
@@ -43,6 +46,27 @@ def _average_and_swap(rows: Tensor, means: Tensor, step: int, schedule: Schedule
         assign_rounded(rows, means)
     if is_averaged and not schedule.step_mode:
         means.zero_()
+
+
+def _values_of(table: StackedTable, *flats: Tensor | None) -> list[Tensor]:
+    first, shape = table.first_value, (table.feature.rows, table.feature.dim)
+    span = slice(first, first + shape[0] * shape[1])
+    return [flat.detach()[span].view(shape) for flat in flats if flat is not None]
+
+
+def averaging_parts(
+    weights: Tensor, averages: Tensor | None, layout: Tensor, step: int, schedule: Schedule
+) -> Iterator[Callable[[], list[Call]]]:
+    """`average` for `to_the_end`, a few megabytes at a time."""
+
+    def part(chunks: tuple[Tensor, ...]) -> list[Call]:
+        rows, *means = copies = [chunk.clone() for chunk in chunks]
+        _average(rows, means[0] if means else None, step, schedule)
+        return [partial(chunk.copy_, new) for chunk, new in zip(chunks, copies, strict=True)]
+
+    for table in stacked_tables(features_of(layout)).values() if schedule.is_due(step) else ():
+        for chunks in zip(*map(row_chunks, _values_of(table, weights, averages)), strict=True):
+            yield partial(part, chunks)
 
 
 @without_gradient
@@ -57,19 +81,58 @@ def average(
 
     Without `averages`, the second half of each row moves toward the first.
     """
-    number, plan = int(step), Schedule(*schedule.tolist())
-    if not plan.is_due(number):
-        return
-    for feature, _, first in stacked_tables(features_of(layout)).values():
-        span, shape = slice(first, first + feature.rows * feature.dim), (feature.rows, feature.dim)
-        chunks = row_chunks(weights.detach()[span].view(shape))
-        if averages is None:
-            for rows in chunks:
-                _average_halves(rows, number, plan)
-        else:
-            means = row_chunks(averages.detach()[span].view(shape))
-            for pair in zip(chunks, means, strict=True):
-                _average_and_swap(*pair, number, plan)
+    to_the_end(averaging_parts(weights, averages, layout, int(step), Schedule(*schedule.tolist())))
+
+
+@without_gradient
+@operator(
+    "_tbe_averaged_rows(Tensor weights, Tensor? averages, Tensor layout, Tensor indices, "
+    "Tensor offsets, int bounds_check_mode, Tensor? blocks, Tensor step, Tensor schedule, "
+    "int width) -> (Tensor, Tensor)"
+)
+def averaged_rows(
+    weights: Tensor,
+    averages: Tensor | None,
+    layout: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    bounds_check_mode: int,
+    blocks: Tensor | None,
+    step: Tensor,
+    schedule: Tensor,
+    width: int,
+) -> tuple[Tensor, Tensor]:
+    """Each index's row as `average` would leave it, [N, width], and the layout of that copy."""
+    plan = Plan(layout, indices, offsets, None, SUM, bounds_check_mode, blocks)
+    tables, copy = stacked_tables(plan.features), weights.new_zeros(len(indices), width)
+    for run in plan.runs:
+        rows, *means = (
+            x[run.rows] for x in _values_of(tables[run.feature.table], weights, averages)
+        )
+        _average(rows, means[0] if means else None, int(step), Schedule(*schedule.tolist()))
+        copy[run.positions, : run.feature.dim] = rows
+    layout = layout.clone(memory_format=torch.contiguous_format)
+    layout[:, 1], layout[:, 2], layout[:, 4] = 0, len(indices), width * weights.itemsize
+    return copy, layout
+
+
+@shape_of(averaged_rows)
+def _(
+    weights: Tensor, _: object, layout: Tensor, indices: Tensor, *others: Any
+) -> tuple[Tensor, Tensor]:
+    return weights.new_empty(indices.shape[0], others[-1]), layout.new_empty(layout.shape)
+
+
+@without_gradient
+@operator("_tbe_next_step(Tensor steps) -> Tensor")
+def next_step(steps: Tensor) -> Tensor:
+    """``steps + 1``, which a compiler cannot work out again later, when the count has moved on."""
+    return (steps.detach() + 1).contiguous()
+
+
+@shape_of(next_step)
+def _(steps: Tensor) -> Tensor:
+    return steps.new_empty(steps.shape)
 
 
 @without_gradient

@@ -6,10 +6,11 @@ from torch import Tensor
 from fbgemm_gpu.ops._checks import output_dtype_of, require, require_dims
 from fbgemm_gpu.ops._features import last_occurrences
 from fbgemm_gpu.ops._registry import operator, shape_of, without_gradient
+from fbgemm_gpu.ops._rowwise_codec import reinterpret
 from fbgemm_gpu.ops._segments import check_indices
 from fbgemm_gpu.ops.tbe._bounds import PRUNED
 from fbgemm_gpu.ops.tbe._codecs import decode
-from fbgemm_gpu.ops.tbe._layout import CODE_BITS, bytes_of, features_of
+from fbgemm_gpu.ops.tbe._layout import CODE_BITS, DTYPES, bytes_of, features_of
 from fbgemm_gpu.ops.tbe._plan import UNPOOLED, Plan
 
 _BATCH = (
@@ -18,11 +19,15 @@ _BATCH = (
 )
 
 
-def _pool(weights: Tensor, plan: Plan, output: Tensor) -> None:
+def _pool(weights: Tensor, plan: Plan, output: Tensor, is_pooled: bool = True) -> None:
     for run in plan.runs:
         kept = run.rows != PRUNED
-        values = decode(run.feature, run.feature.padded_rows(weights)[run.rows[kept]])
-        vectors = run.within(output)
+        stored, vectors = run.feature.padded_rows(weights)[run.rows[kept]], run.within(output)
+        if not is_pooled and DTYPES.get(run.feature.format) == output.dtype:
+            # Unlike a sum, a copy keeps every bit.
+            vectors[kept] = reinterpret(stored[:, : run.feature.row_bytes], output.dtype)
+            continue
+        values = decode(run.feature, stored)
         sums = torch.zeros_like(vectors, dtype=torch.float32)
         vectors.copy_(sums.index_add_(0, run.vector_of[kept], values * run.factors[kept]))
 
@@ -74,7 +79,7 @@ def lookup(
     if output_dtype in CODE_BITS:
         _copy_stored(stored, plan, output)
     else:
-        _pool(stored, plan, output.view(-1))
+        _pool(stored, plan, output.view(-1), pooling_mode != UNPOOLED)
     plan.reporter.announce(warning)
     return output
 

@@ -30,7 +30,7 @@ def pruned_rows(
         (
             f,
             check_indices(
-                indices[bounds[s] : bounds[s + 1]], f"the pruned rows of feature {f}", heights[f]
+                indices[bounds[s] : bounds[s + 1]], f"the pruned rows of table {f}", heights[f]
             ),
         )
         for f, s in zip(numbers, segments, strict=True)

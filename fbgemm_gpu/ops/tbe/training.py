@@ -1,11 +1,14 @@
 """The backward pass of a lookup: the fused update, and the gradients that are handed back."""
 
+import warnings
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from fbgemm_gpu import _native
+from fbgemm_gpu.ops._atomic import at_once
 from fbgemm_gpu.ops._checks import require, require_dims
 from fbgemm_gpu.ops._registry import operator, shape_of, without_gradient
 from fbgemm_gpu.ops._rowwise_codec import reinterpret
@@ -56,7 +59,8 @@ def _state_of(table: StackedTable, state: Tensor, is_rowwise: bool) -> Tensor:
     f"_tbe_update(Tensor(a!) weights, {_BATCH}, Tensor? per_sample_weights, {_MODES}, "
     "Tensor gradient, Tensor settings, Tensor learning_rate, Tensor(b!) rounding, Tensor? step, "
     "Tensor? max_counter, Tensor(c!)? momentum1, Tensor(d!)? momentum2, Tensor(e!)? prev_iter, "
-    "Tensor(f!)? row_counter) -> ()"
+    "Tensor(f!)? row_counter, Tensor(g!)? steps=None, Tensor(h!)? skipped=None, "
+    "Tensor? frozen=None, Tensor? row_ids=None) -> ()"
 )
 def update(
     weights: Tensor,
@@ -77,42 +81,66 @@ def update(
     momentum2: Tensor | None,
     prev_iter: Tensor | None,
     row_counter: Tensor | None,
+    steps: Tensor | None = None,
+    skipped: Tensor | None = None,
+    frozen: Tensor | None = None,
+    row_ids: Tensor | None = None,
 ) -> None:
     """Updates each row that the batch looks up, once, from the sum of its gradients.
 
     gradient: shaped as the lookup's output; rounding: a seed, and a count that each call advances.
     A state has an element for each row, or for each value, of the stacked tables.
+    steps: [1], the steps so far, which is advanced first and replaces `step`.
+    skipped: [1]; given that, rows whose gradient overflows are left alone, and added to it.
+    frozen: [tables], those that are left alone.
+    row_ids: [slots, K]; given that, the tables are not stacked but share one pool of slots, whose
+    states have room for the widest. Its first column keys the rounding noise.
     """
     plan = Plan(
         layout, indices, offsets, per_sample_weights, pooling_mode, bounds_check_mode, blocks
     )
-    this_step = _step_of(settings, learning_rate, step, max_counter)
+    this_step = _step_of(settings, learning_rate, step if steps is None else steps + 1, max_counter)
     rule = this_step.settings.rule
     require(rule in RULES, f"an optimizer's code is 0 to {len(RULES) - 1}, not {rule}")
     given = zip(STATE_NAMES, (momentum1, momentum2, prev_iter, row_counter), strict=True)
     states = {name: state for name, state in given if state is not None and state.numel()}
     all_rows = sum(table.feature.rows for table in stacked_tables(plan.features).values())
     stored = bytes_of(weights, plan.features)
-    writes = []
+    writes, left = [], 0
     for table, rows, sums in _summed_gradients(plan, gradient):
+        if frozen is not None and frozen.numel() and frozen.flatten()[table.feature.table]:
+            continue
+        if skipped is not None:
+            is_finite = sums.square().sum(1).isfinite()
+            rows, sums, left = rows[is_finite], sums[is_finite], left + int((~is_finite).sum())
         if not len(rows):
             continue
         feature, table_rows = table.feature, table.feature.padded_rows(stored)
-        views = {n: _state_of(table, s, s.numel() == all_rows) for n, s in states.items()}
+        if row_ids is None or not row_ids.numel():
+            views = {n: _state_of(table, s, s.numel() == all_rows) for n, s in states.items()}
+            ids = table.first_row + rows
+        else:
+            views = {n: s.view(feature.rows, -1)[:, : feature.dim] for n, s in states.items()}
+            ids = row_ids[rows, 0]
         state = {name: view[rows].float() for name, view in views.items()}
         values = RULES[rule](decode(feature, table_rows[rows]), sums, state, this_step)
         noise = None
         if this_step.settings.stochastic_rounding:
-            noise = rounding_noise(rounding, table.first_row + rows, feature.dim)
+            noise = rounding_noise(rounding, ids, feature.dim)
         new_rows = reinterpret(encode(feature.format, values, noise), torch.uint8)
         writes.append((table_rows[:, : feature.row_bytes], rows, new_rows))
         writes += [(view, rows, state[name].to(view.dtype)) for name, view in views.items()]
-    # Nothing is written until nothing can fail.
-    for target, rows, new_rows in writes:
-        target[rows] = new_rows
+    calls = [partial(target.index_put_, (rows,), new_rows) for target, rows, new_rows in writes]
     if not weights.is_contiguous():
-        weights.copy_(stored.view(weights.dtype).view(weights.shape))
-    rounding[1] += 1
+        calls.append(partial(weights.copy_, stored.view(weights.dtype).view(weights.shape)))
+    counts = (rounding[1], 1), (steps, 1), (skipped, left)
+    at_once(*calls, *(partial(count.add_, n) for count, n in counts if count is not None))
+    if left and skipped is not None and int(skipped) == left:
+        warnings.warn(
+            f"fbgemm: the gradient of {left} rows overflowed, so they were left as they are. "
+            "`skipped_rows` counts later ones.",
+            stacklevel=2,
+        )
 
 
 @shape_of(update)

@@ -1,18 +1,20 @@
-"""Lets a compiled graph run a module's eager forward and backward pass, each as one operator.
+"""Lets a compiled graph run a step's eager forward and backward pass, each as one operator.
 
 That is for steps with state in Python, such as a cache or accumulated gradients. The operators
-write to a token, so a compiler neither drops, repeats nor reorders them. They name their module
-by a number of this process, and so are never saved.
+write to a token, so a compiler neither drops, repeats nor reorders them. They name their step by a
+number of this process, and so are never saved.
 """
 
 import weakref
-from collections.abc import Callable
 from itertools import count
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fbgemm_gpu._core import scaling
+from fbgemm_gpu._core.rows import Tensors
+from fbgemm_gpu._core.step import Step
 from fbgemm_gpu.ops._checks import output_dtype_of
 from fbgemm_gpu.ops._registry import script_helper
 from fbgemm_gpu.ops.tbe._plan import UNPOOLED
@@ -20,21 +22,13 @@ from fbgemm_gpu.ops.tbe.blocks import BatchSizes, check_ranks, flat_sizes, neste
 
 ops = torch.ops.fbgemm
 _numbers = count()
-_forwards: dict[int, tuple[weakref.ref[Any], Callable[..., Tensor]]] = {}
+_steps: "weakref.WeakValueDictionary[int, Step]" = weakref.WeakValueDictionary()
 # By ticket: where a forward pass's autograd graph ends, and the sample weights that it reaches.
 _graphs: dict[int, tuple[Any, Tensor | None]] = {}
 
 
-def tokens_for(module: Any, forward: Callable[..., Tensor]) -> tuple[Tensor, Tensor]:
-    """The tokens of the forward and of the backward pass, for a module to keep as `_tokens`."""
-    number = next(_numbers)
-    _forwards[number] = weakref.ref(module, lambda _, drop=_forwards.pop: drop(number)), forward  # type: ignore[misc]
-    with torch.inference_mode(False):
-        return torch.tensor([number], device="cpu"), torch.tensor([number], device="cpu")
-
-
 def _forward_shapes(token: Tensor, indices: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-    shape, output_dtype = others[-2:]
+    shape, output_dtype = others[8:10]
     return indices.new_empty(shape, dtype=output_dtype_of(output_dtype)), torch.empty_like(token)
 
 
@@ -42,7 +36,7 @@ def _forward_shapes(token: Tensor, indices: Tensor, *others: Any) -> tuple[Tenso
     "_tbe_opaque_forward(Tensor(a!) token, Tensor indices, Tensor offsets, "
     "Tensor? per_sample_weights, Tensor? feature_requires_grad, SymInt[]? batch_sizes, "
     "Tensor(b!)? output, Tensor? starts, bool records, bool weighs, SymInt[] shape, "
-    "int output_dtype) -> (Tensor, Tensor)",
+    "int output_dtype, bool is_training=True) -> (Tensor, Tensor)",
     _forward_shapes,
 )
 def _forward(
@@ -56,27 +50,26 @@ def _forward(
     starts: Tensor | None,
     records: bool,
     weighs: bool,
-    *result: object,
+    shape: list[int],
+    output_dtype: int,
+    is_training: bool = True,
 ) -> tuple[Tensor, Tensor]:
     """Returns the output, unless it is given, and a ticket for the backward pass."""
-    reference, forward = _forwards[int(token)]
-    module: Any = reference()
+    step = _steps[int(token)]
     # The compiler reuses the memory of inputs, but the autograd graph keeps them.
     indices, offsets, factors, wanted = (  # type: ignore[assignment]
         None if x is None else x.detach().clone() for x in (indices, offsets, factors, wanted)
     )
     with torch.set_grad_enabled(records):
-        found = forward(
-            module,
-            indices,
-            offsets,
-            per_sample_weights=None if factors is None else factors.requires_grad_(weighs),
-            feature_requires_grad=wanted,
-            batch_size_per_feature_per_rank=(
-                None if sizes is None else nested_sizes(sizes, len(module._feature_dims))
+        found = step(
+            *(
+                indices,
+                offsets,
+                None if factors is None else factors.requires_grad_(weighs),
+                wanted,
             ),
-            vbe_output=None if output is None else output.detach(),
-            vbe_output_offsets=starts,
+            None if sizes is None else nested_sizes(sizes, len(step.dims)),
+            *(None if output is None else output.detach(), starts, is_training),
         )
     ticket = token.new_tensor([number := next(_numbers)])
     if found.grad_fn is not None:
@@ -128,28 +121,45 @@ class _Step(torch.autograd.Function):
         return None, found if for_factors else None, gradient if for_output else None, *[None] * 3
 
 
-def opaque_step(
-    module: Any,
-    indices: Tensor,
-    offsets: Tensor,
-    factors: Tensor | None,
-    wanted: Tensor | None,
-    sizes: BatchSizes | None,
-    output: Tensor | None,
-    starts: Tensor | None,
-) -> Tensor:
-    """What a module with `_tokens` returns from `forward` while it is being compiled."""
-    dims = module._feature_dims
-    if sizes is not None:
-        check_ranks(sizes, len(dims), module.pooling_mode)
-        shape = [packed_size(sizes, dims) if output is None else 0]
-    elif module.pooling_mode == UNPOOLED:
-        shape = [indices.shape[0], dims[0]]
-    else:
-        shape = [(offsets.shape[0] - 1) // len(dims), sum(dims)]
-    records = torch.is_grad_enabled()
-    weighs = records and factors is not None and factors.requires_grad
-    batch = indices, offsets, wanted, flat_sizes(sizes, len(dims))
-    others = starts, records, weighs, shape, module.output_dtype
-    trigger = module.placeholder_autograd_tensor
-    return _Step.apply(trigger, factors, output, module._tokens, batch, others)
+class Compiled:
+    """What a module calls in place of its step while `torch.compile` traces it.
+
+    tensors: `anchor` is a parameter of no size that requires a gradient while the tables train.
+    """
+
+    def __init__(self, step: Step, tensors: Tensors, is_traceable: bool) -> None:
+        self._step, self._tensors, self._is_traceable = step, tensors, is_traceable
+        _steps[number := next(_numbers)] = step
+        with torch.inference_mode(False):
+            self._tokens = (
+                torch.tensor([number], device="cpu"),
+                torch.tensor([number], device="cpu"),
+            )
+
+    def __call__(
+        self,
+        indices: Tensor,
+        offsets: Tensor,
+        factors: Tensor | None = None,
+        wanted: Tensor | None = None,
+        sizes: BatchSizes | None = None,
+        output: Tensor | None = None,
+        starts: Tensor | None = None,
+        is_training: bool = True,
+    ) -> Tensor:
+        step = self._step
+        if self._is_traceable and not scaling.scalers:
+            return step(indices, offsets, factors, wanted, sizes, output, starts, is_training)
+        dims = step.dims
+        if sizes is not None:
+            check_ranks(sizes, len(dims), step.pooling)
+            shape = [packed_size(sizes, dims) if output is None else 0]
+        elif step.pooling == UNPOOLED:
+            shape = [indices.shape[0], dims[0]]
+        else:
+            shape = [(offsets.shape[0] - 1) // len(dims), sum(dims)]
+        records = torch.is_grad_enabled()
+        weighs = records and factors is not None and factors.requires_grad
+        batch = indices, offsets, wanted, flat_sizes(sizes, len(dims))
+        others = starts, records, weighs, shape, step.output_dtype, is_training
+        return _Step.apply(self._tensors["anchor"], factors, output, self._tokens, batch, others)

@@ -1,0 +1,250 @@
+"""The step: check, locate, look up; then sum by row, update."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fbgemm_gpu._core import scaling
+from fbgemm_gpu._core.accumulation import Accumulator
+from fbgemm_gpu._core.errors import UsageError, ensure
+from fbgemm_gpu._core.optimizer import RowOptimizer, has_values
+from fbgemm_gpu._core.rows import Batch, Rows, RowSource, Tensors
+from fbgemm_gpu.ops._checks import InputError, output_dtype_of, require_dims
+from fbgemm_gpu.ops.tbe._plan import UNPOOLED
+from fbgemm_gpu.ops.tbe.blocks import BatchSizes, blocks_of, check_ranks, flat_sizes, packed_size
+
+ops = torch.ops.fbgemm
+_lookup = ops._tbe_lookup.default
+_NARROW_INTEGERS = (torch.uint8, torch.int8, torch.int16)
+
+
+def widened(integers: Tensor) -> Tensor:
+    return integers.long() if integers.dtype in _NARROW_INTEGERS else integers
+
+
+def sparse_gradient(gradient: Tensor, rows: Rows, batch: Batch) -> Tensor:
+    """Of weights that are [all rows, dimension], summed by row."""
+    weights = rows.weights
+    numbers, sums = ops._tbe_row_gradients(rows.layout, *batch[:6], gradient, weights.shape[1])
+    entries = numbers[None], sums.to(weights.dtype), weights.shape
+    return torch.sparse_coo_tensor(*entries, is_coalesced=True, check_invariants=False)
+
+
+def dense_gradient(layout: Tensor, gradient: Tensor, rows: Rows, batch: Batch) -> Tensor:
+    """Of flat weights, which `layout` describes as FP32."""
+    return ops._tbe_dense_gradient.default(rows.weights, layout, *batch[:6], gradient)
+
+
+@dataclass
+class Step:
+    """Looks up features of the dimensions `dims`, and learns from the output's gradient.
+
+    tensors: `warning` counts repairs. `trigger` is the weights if they take a gradient, and else a
+        parameter that only makes the backward pass run; the tables train while it requires one.
+    learner: an optimizer, or else what sums the gradient that is handed back.
+    mask: changes a backward pass before the optimizer sees it.
+    observer: is given each eager forward pass's indices, offsets, batch sizes and output.
+    hooks: are given the output's gradient after each update.
+    """
+
+    dims: list[int]
+    pooling: int
+    bounds: int
+    output_dtype: int
+    tensors: Tensors
+    source: RowSource
+    learner: RowOptimizer | Callable[[Tensor, Rows, Batch], Tensor]
+    accumulator: Accumulator | None = None
+    mask: Callable[[Batch, Tensor], tuple[Batch, Tensor]] | None = None
+    observer: Callable[[Tensor, Tensor, BatchSizes | None, Tensor], None] | None = None
+    hooks: Sequence[Callable[[Tensor], None]] = ()
+
+    def __post_init__(self) -> None:
+        self._widest = max(self.dims)
+        self._width = self._widest if self.pooling == UNPOOLED else sum(self.dims)
+        self._optimizer = self.learner if isinstance(self.learner, RowOptimizer) else None
+
+    def __call__(
+        self,
+        indices: Tensor,
+        offsets: Tensor,
+        per_sample_weights: Tensor | None = None,
+        wanted: Tensor | None = None,
+        sizes: BatchSizes | None = None,
+        output: Tensor | None = None,
+        starts: Tensor | None = None,
+        is_training: bool = True,
+    ) -> Tensor:
+        """wanted: [features], whose sample weights take a gradient; sizes: by feature and rank.
+
+        With sizes, the flat result may go into `output`, each block at its place in `starts`.
+        """
+        blocks, size = None, 0
+        if sizes is not None or output is not None or starts is not None:
+            blocks, size = self.blocks_of(sizes, offsets, output, starts)
+        if wanted is not None and wanted.shape != (len(self.dims),):
+            raise UsageError(
+                f"feature_requires_grad must have shape [{len(self.dims)}], not "
+                f"{list(wanted.shape)}"
+            )
+        inputs = widened(indices), widened(offsets), blocks, wanted, size, is_training
+        trigger = self.tensors["trigger"]
+        found = _Lookup.apply(trigger, per_sample_weights, output, self, *inputs)
+        if self.observer is not None and not torch.compiler.is_compiling():
+            self.observer(indices, offsets, sizes, found)
+        return found
+
+    def batch(
+        self,
+        indices: Tensor,
+        offsets: Tensor,
+        per_sample_weights: Tensor | None = None,
+        blocks: Tensor | None = None,
+        warning: Tensor | None = None,
+        is_training: bool = True,
+    ) -> Batch:
+        modes = self.pooling, self.bounds
+        return Batch(indices, offsets, per_sample_weights, *modes, blocks, warning, is_training)
+
+    def blocks_of(
+        self,
+        sizes: BatchSizes | None,
+        offsets: Tensor,
+        output: Tensor | None = None,
+        starts: Tensor | None = None,
+    ) -> tuple[Tensor | None, int]:
+        """The `blocks` argument of the operators, and the size of the flat output."""
+        if output is not None or starts is not None:
+            ensure(
+                output is not None and starts is not None and sizes is not None,
+                "vbe_output, vbe_output_offsets and batch_size_per_feature_per_rank come together",
+            )
+        if sizes is None:
+            return None, 0
+        dims, dtype = self.dims, output_dtype_of(self.output_dtype)
+        try:
+            if output is not None:
+                require_dims(output, "vbe_output", 1)
+                if output.dtype != dtype:
+                    raise InputError(f"vbe_output must be {dtype}, not {output.dtype}")
+            check_ranks(sizes, len(dims), self.pooling)
+            size = packed_size(sizes, dims) if output is None else output.shape[0]
+            if torch.compiler.is_compiling() or type(offsets) is not Tensor:
+                flat = flat_sizes(sizes, len(dims))
+                return ops._tbe_blocks(offsets, flat, dims, starts, size), size
+            return blocks_of(offsets, sizes, dims, starts, size), size
+        except InputError as error:
+            raise UsageError(str(error)) from None
+
+    def _current(self, rows: Rows, batch: Batch) -> tuple[Rows, Batch, Tensor | None]:
+        if self._optimizer is None:
+            return rows, batch, None
+        return self._optimizer.as_of_next_step(rows, batch, self._widest)
+
+    def _look_up(self, output: Tensor | None, size: int, rows: Rows, batch: Batch) -> Tensor:
+        rows, batch, decay = self._current(rows, batch)
+        indices, offsets, factors, pooling, bounds, blocks, warning, _ = batch
+        if decay is not None and pooling != UNPOOLED:
+            if factors is None:
+                factors = decay
+            elif factors.shape == decay.shape:  # the lookup refuses any other shape
+                factors = factors * decay
+        arguments = rows.weights, rows.layout, indices, offsets, factors, pooling, bounds, warning
+        if blocks is None:
+            output = _lookup(*arguments, False, self._width, self.output_dtype)
+            if decay is not None and pooling == UNPOOLED:
+                output *= decay[:, None]
+            return output
+        if output is None:
+            output = rows.weights.new_empty(size, dtype=output_dtype_of(self.output_dtype))
+        ops._tbe_lookup_into.default(*arguments, blocks, output)
+        return output
+
+    def _weigh(self, gradient: Tensor, wanted: Tensor | None, rows: Rows, batch: Batch) -> Tensor:
+        """The gradient of the sample weights."""
+        rows, batch, decay = self._current(rows, batch)
+        if wanted is not None and batch.blocks is not None:
+            gradient = ops._tbe_only_features(gradient, batch.blocks, wanted)
+        elif wanted is not None:
+            # Made on a GPU directly, the tensor would wait for the stream.
+            dims = torch.tensor(self.dims, device="cpu").to(wanted.device, non_blocking=True)
+            columns = (wanted == 0).repeat_interleave(dims, output_size=self._width)
+            gradient = gradient.masked_fill(columns.to(gradient.device), 0)
+        lookups = rows.weights, rows.layout, *batch[:2], *batch[3:6]
+        found = ops._tbe_sample_weight_gradient(*lookups, gradient)
+        return found if decay is None else found * decay
+
+    def _backward(
+        self, batch: Batch, gradient: Tensor, wanted: Tensor | None, trains: bool, weighs: bool
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """The gradients of the trigger and of the sample weights."""
+        optimizer, source, scaler = self._optimizer, self.source, None
+        if optimizer is not None:
+            if scaling.scalers:
+                if not has_values(gradient):
+                    raise NotImplementedError("a saved program cannot be compiled for GradScaler")
+                scaler = scaling.current()
+            gradient = optimizer.accept(gradient if scaler is None else scaler._unscaled(gradient))
+        of_factors = None
+        if weighs:
+            of_factors = source.read(batch, partial(self._weigh, gradient, wanted))
+            of_factors = of_factors if scaler is None else scaler._rescaled(of_factors)
+        if not trains:
+            return None, of_factors
+        if not isinstance(self.learner, RowOptimizer):
+            return source.read(batch, partial(self.learner, gradient)), of_factors
+        if scaler is None:
+            self._learn(batch, gradient)
+        else:
+            # By then the caller may have filled its tensors with the next batch.
+            copies = (x.detach().clone() if isinstance(x, Tensor) else x for x in batch)
+            scaler._postpone(partial(self._learn, Batch._make(copies), gradient))
+        return None, of_factors
+
+    def _learn(self, batch: Batch, gradient: Tensor) -> None:
+        if self.mask is not None:
+            batch, gradient = self.mask(batch, gradient)
+        if self.accumulator is None:
+            self.update(batch, gradient)
+        else:
+            self.accumulator.add(batch, gradient, self.dims, self.update)
+
+    def update(self, batch: Batch, gradient: Tensor) -> None:
+        assert self._optimizer is not None
+        self.source.write(batch, partial(self._optimizer.update, gradient))
+        for hook in self.hooks:
+            hook(gradient)
+
+
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        trigger: Tensor,
+        factors: Tensor | None,
+        output: Tensor | None,
+        step: Step,
+        indices: Tensor,
+        offsets: Tensor,
+        blocks: Tensor | None,
+        wanted: Tensor | None,
+        size: int,
+        is_training: bool,
+    ) -> Tensor:
+        # The weights are not saved: other steps may update them before this one's backward.
+        ctx.save_for_backward(indices, offsets, factors, blocks, wanted)
+        ctx.step, ctx.is_training = step, is_training
+        batch = step.batch(indices, offsets, factors, blocks, step.tensors["warning"], is_training)
+        return step.source.read(batch, partial(step._look_up, output, size))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        indices, offsets, factors, blocks, wanted = ctx.saved_tensors
+        trains, weighs, chains = ctx.needs_input_grad[:3]
+        batch = ctx.step.batch(indices, offsets, factors, blocks, None, ctx.is_training)
+        found = ctx.step._backward(batch, gradient, wanted, trains, weighs)
+        return (*found, gradient if chains else None, *[None] * 7)
