@@ -185,10 +185,15 @@ def _():
     shapes = [(8, 20, FP16)]
     weights, layout = tables(shapes, [0, 0])
     layout[1, 0], layout[1, 3] = 1, 6  # its table and dimension
-    batch = torch.tensor([1, 7, 7, 2, 0]), torch.tensor([0, 2, 3, 3, 5]), None, SUM, FATAL, None
+    pooled = torch.tensor([1, 7, 7, 2, 0]), torch.tensor([0, 2, 3, 3, 5]), None, SUM, FATAL, None
     settings = Settings(Rule.ADAGRAD, stochastic_rounding=True)
-    case = update_case(shapes, weights, layout, (*batch, torch.randn(2, 26)), settings, 1)
-    yield Case(*case.args, None, None, None, torch.randint(2**60, (8, 2)), terms=1)
+    case = update_case(shapes, weights, layout, (*pooled, torch.randn(2, 26)), settings, 1)
+
+    def has_no_shared_slot(_, __, indices, offsets, *others):
+        return indices.tolist() == pooled[0].tolist() and offsets.tolist() == pooled[1].tolist()
+
+    ids = torch.randint(2**60, (8, 2))
+    yield Case(*case.args, None, None, None, ids, terms=1, is_defined=has_no_shared_slot)
     # Hot rows, and a table that threads share.
     shapes = [(2, 4, FP32), (3000, 4, FP32)]
     weights, layout = tables(shapes, [0, 1, 1, 1])

@@ -94,7 +94,7 @@ def update(
     skipped: [1]; given that, rows whose gradient overflows are left alone, and added to it.
     frozen: [tables], those that are left alone.
     row_ids: [slots, K]; given that, the tables are not stacked but share one pool of slots, whose
-    states have room for the widest. Its first column keys the rounding noise.
+    states have room for the widest. No slot may serve two tables. Column 0 keys the rounding noise.
     """
     plan = Plan(
         layout, indices, offsets, per_sample_weights, pooling_mode, bounds_check_mode, blocks
