@@ -152,7 +152,8 @@ def run_out_of_memory():
 
 
 def in_own_process(function, **environment):
-    command = [sys.executable, "-c", f"import {__name__} as tests; tests.{function.__name__}()"]
+    name = function.__name__
+    command = [sys.executable, "-c", f"from {function.__module__} import {name}; {name}()"]
     subprocess.run(command, cwd=Path(__file__).parents[1], env=os.environ | environment, check=True)
 
 

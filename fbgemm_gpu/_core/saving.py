@@ -28,6 +28,9 @@ class _Resizable(Tensor):
     def __get_tensor_shard__(self, _: object) -> Tensor:
         return self.as_subclass(Tensor)
 
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.clone()
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.as_subclass(Tensor).__reduce_ex__(protocol)
 

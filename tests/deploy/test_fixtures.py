@@ -1,13 +1,16 @@
 """Opens what earlier releases saved. `tests/fixtures/save.py` made the files."""
 
+import copy
 from pathlib import Path
 
 import pytest
 import torch
+from torch.distributed import checkpoint
 from torch.package import PackageImporter
 
+from fbgemm_gpu._core.saving import FORMAT_VERSION
 from fbgemm_gpu.deploy import restore_sparse_modules
-from tests.fixtures import save
+from tests.fixtures import save, tables
 from tests.fixtures.save import MODULES, behaviour
 
 FOLDERS = sorted(path.parent for path in Path(save.__file__).parent.glob("*/expected.pt"))
@@ -31,7 +34,7 @@ def load_program(path, expected):
 
 
 def test_there_are_fixtures():
-    assert "format-1" in [folder.name for folder in FOLDERS]
+    assert [folder.name for folder in FOLDERS] == [f"format-{n + 1}" for n in range(FORMAT_VERSION)]
 
 
 @pytest.mark.parametrize("name", MODULES)
@@ -42,6 +45,35 @@ def test_state_dicts_pickles_and_packages_open(folder, expected, name):
     packaged = PackageImporter(str(folder / "package.pt")).load_pickle("model", "modules.pkl")[name]
     for module in fresh, pickled, packaged:
         torch.testing.assert_close(behaviour(module), expected[name])
+
+
+@pytest.mark.parametrize("name", [*tables.OPTIONS, "cached", "served"])
+def test_tables_go_on_from_where_they_were_saved(folder, name):
+    modules, states, expected = torch.load(folder / "tables.pt", weights_only=False)
+    resumed = [modules[name], copy.deepcopy(modules[name])]
+    if (folder.name, name) != ("format-1", "accumulating"):  # which left pending passes out
+        resumed.append(tables.build(name))
+        resumed[-1].load_state_dict(states[name])
+    if name in tables.SCRIPTED:
+        resumed.append(torch.jit.load(folder / f"{name}.script"))
+    for module in resumed:
+        torch.testing.assert_close(tables.outputs(module), expected[name])
+
+
+def test_a_distributed_checkpoint_of_format_1_loads_without_the_newer_keys(tmp_path):
+    _, states, _ = torch.load(FOLDERS[0] / "tables.pt", weights_only=False)
+    checkpoint.save(states["rounding"], checkpoint_id=tmp_path, no_dist=True)
+    module, planner = (
+        tables.build("rounding"),
+        checkpoint.DefaultLoadPlanner(allow_partial_load=True),
+    )
+    checkpoint.load(
+        state := module.state_dict(), checkpoint_id=tmp_path, planner=planner, no_dist=True
+    )
+    module.load_state_dict(state)
+    assert all(
+        torch.equal(module.state_dict()[key], own) for key, own in states["rounding"].items()
+    )
 
 
 def test_a_pickled_dense_layer_opens(folder, expected):
