@@ -63,6 +63,8 @@ class Model {
 
   /// Takes over from `other`, which may then only be destroyed.
   Model(Model&& other) noexcept;
+
+  /// No request may be running.
   ~Model();
 
   /// What a request must bring, in order.

@@ -1,5 +1,6 @@
 // A plan's linear layers.
 #include "gemm/product.h"
+#include "runtime/scratch.h"
 #include "serve/request.h"
 
 namespace fbgemm_cpu::serve {
@@ -30,7 +31,17 @@ class FloatProduct final : public Product {
   const ConstMatrix input_;
 };
 
-void multiply(const ConstMatrix& input, const Layer& layer, const Matrix& output) {
+void multiply(ConstMatrix input, const Layer& layer, const Matrix& output) {
+  const int64_t stride = padded_stride(layer.inputs * sizeof(float)) / sizeof(float);
+  const Scratch<float> balanced(layer.is_balanced ? input.rows * stride : 0);
+  if (layer.is_balanced) {
+    for (int64_t row = 0; row < input.rows; ++row) {
+      FBGEMM_DISPATCH(multiply_vectors)(static_cast<const float*>(input.at(row)),
+                                        layer.factors.data(), layer.inputs,
+                                        &balanced[row * stride]);
+    }
+    input = {balanced.data(), input.rows, layer.inputs, stride};
+  }
   if (!layer.packed) return FloatProduct(input, layer, output).run();
   const bool dynamic = layer.arithmetic == Layer::Arithmetic::dynamic;
   gemm(input, *layer.packed, output, {.dynamic = dynamic, .bias = layer.bias, .relu = layer.relu});

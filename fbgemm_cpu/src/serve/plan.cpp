@@ -150,12 +150,15 @@ class PlanReader {
   }
 
   Layer layer() {
-    Layer read = {part(), size(), size(), choice<Layer::Arithmetic>(), flag(), {}, {}, nullptr};
+    Layer read = {part(), size(), size(), choice<Layer::Arithmetic>(), flag(), flag()};
     const int64_t bias = number(-kMostWidth, 0);
     check_range(bias, read.outputs);
     read.bias = plan_.constants.subspan(~bias, read.outputs);
-    const Bytes bytes = parts_[read.part];
-    array_in<float>(bytes);
+    Bytes bytes = parts_[read.part];
+    const size_t factor_bytes = read.is_balanced * read.inputs * sizeof(float);
+    expect(bytes.size() >= factor_bytes && bytes.size() % 4 == 0, "weights have the wrong size");
+    read.factors = array_in<float>(bytes.last(factor_bytes));
+    bytes = bytes.first(bytes.size() - factor_bytes);
     plan_.weight_bytes += bytes.size();
     if (read.arithmetic == Layer::Arithmetic::fp32) {
       expect(std::ssize(bytes) == divide_up(read.outputs, 16) * read.inputs * 64,

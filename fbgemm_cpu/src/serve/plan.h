@@ -56,10 +56,11 @@ struct Layer {
 
   int64_t part, inputs, outputs;
   Arithmetic arithmetic;
+  bool is_balanced;  // whether a factor for each input, to even out their sizes, ends its part
   bool relu;
-  std::span<const float> bias;
-  std::optional<PackedWeights> packed;
-  const uint8_t* panels;  // of FP32 weights: [outputs / 16][inputs][16]
+  std::span<const float> bias = {}, factors = {};
+  std::optional<PackedWeights> packed = {};
+  const uint8_t* panels = nullptr;  // of FP32 weights: [outputs / 16][inputs][16]
 };
 
 struct Plan {

@@ -116,4 +116,6 @@ namespace fbgemm_cpu {
 // Runs a step whose kind is from `copy` to `normalize`.
 FBGEMM_PER_ISA(void run_vector_step(const serve::Step& step, const serve::Rows& rows));
 
+FBGEMM_PER_ISA(void multiply_vectors(const float* a, const float* b, int64_t length, float* out));
+
 }  // namespace fbgemm_cpu

@@ -311,4 +311,10 @@ Kernel kernel_for(const Step& step) {
 
 void run_vector_step(const Step& step, const Rows& rows) { kernel_for(step)(step, rows); }
 
+void multiply_vectors(const float* a, const float* b, int64_t length, float* out) {
+  for_each_vector(length, [=](int64_t i, auto lanes) FBGEMM_INLINE_LAMBDA {
+    store(out + i, load(a + i, lanes) * load(b + i, lanes), lanes);
+  });
+}
+
 }  // namespace fbgemm_cpu::FBGEMM_ISA

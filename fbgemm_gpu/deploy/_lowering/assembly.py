@@ -13,6 +13,7 @@ from fbgemm_gpu.deploy._lowering.partition import Partition, Region
 from fbgemm_gpu.deploy._plan.encode import Choice, Plan
 from fbgemm_gpu.deploy._plan.precision import choose, mixed_request
 from fbgemm_gpu.deploy._plan.summary import summary
+from fbgemm_gpu.deploy._plan.weights import Layer
 from fbgemm_gpu.deploy._serving.model import PYTORCH, Stage, Step
 from fbgemm_gpu.deploy._serving.pytorch import Operators, is_step
 from fbgemm_gpu.deploy._serving.runner import NativeModel, Result, Runner
@@ -52,8 +53,14 @@ class PlannedRegion:
             run(self.choice, request)
         except InputError:  # ids that the model computes from several features
             request = tensors
+
+        def inputs_of(layer: Layer, choice: Choice) -> Tensor:
+            parts, width = self.plan.parts_up_to(layer, choice)
+            runner = Runner(NativeModel(parts), self._ports, [Result([-1, width], 1, "float32")])
+            return runner(*request)[0].view(-1, layer.weight.shape[1])
+
         self.choice, self._raised, error = choose(
-            self.plan, lambda choice: run(choice, request), precision, limit
+            self.plan, lambda choice: run(choice, request), inputs_of, precision, limit
         )
         return error
 

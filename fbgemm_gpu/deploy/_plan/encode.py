@@ -68,14 +68,30 @@ class Plan:
             members = list(run)
             self.passes += [members] if is_lookup else [[placed] for placed in members]
         lookups: list[list[int]] = []
-        self._step_words = _each([self._step(members, lookups) for members in self.passes])
+        self._steps = [self._step(members, lookups) for members in self.passes]
         self._lookup_words = _each(lookups)
 
     def parts(self, choice: Choice, names: Sequence[str], description: str = "") -> list[Tensor]:
         """`names` are those of the ports and then of the outputs."""
+        outputs = [(store.is_integer, len(store.operands[0]), 0) for store in self._stores]
+        return self._parts(choice, names, outputs, self._steps, description)
+
+    def parts_up_to(self, layer: Layer, choice: Choice) -> tuple[list[Tensor], int]:
+        """A plan whose one output is a layer's input, and the width of that output."""
+        number = next(i for i, members in enumerate(self.passes) if members[0].step.op is layer)
+        placed, width = self.passes[number][0], layer.weight.shape[1]
+        starts = self._placement.places(placed.lists[0]) + placed.depth * np.arange(placed.length)
+        store = [Kind.store, 0, 0, 0, 0, *_listed(starts), *_listed([width] * len(starts)), 0]
+        names, outputs = [""] * (len(self.ports) + 1), [(False, width * len(starts), 0)]
+        return self._parts(choice, names, outputs, [*self._steps[:number], store], ""), outputs[0][
+            1
+        ]
+
+    def _parts(
+        self, choice: Choice, names: Sequence[str], outputs: Any, steps: Any, description: str
+    ) -> list[Tensor]:
         part = {own: _FIXED_PARTS + number for number, own in enumerate(self.weights)}
-        ports = [(port.is_integer, port.width, port.extra) for port in self.ports]
-        ports += [(store.is_integer, len(store.operands[0]), 0) for store in self._stores]
+        ports = [(port.is_integer, port.width, port.extra) for port in self.ports] + outputs
         named = [[*_text(name), *port] for name, port in zip(names, ports, strict=True)]
         words = [*self._placement.widths, *_listed(self._integers)]
         words += _each(named[: len(self.ports)]) + _each(named[len(self.ports) :])
@@ -87,7 +103,7 @@ class Plan:
             for layer, bias in zip(self._layers, self._biases, strict=True)
         )
         text = torch.tensor(list(description.encode()), dtype=torch.uint8)
-        fixed = [torch.tensor(words + self._step_words), text, self._constants]
+        fixed = [torch.tensor(words + _each(steps)), text, self._constants]
         return fixed + [choice[own].data for own in self.weights]
 
     def _bags(self, bags: Bags) -> list[int]:

@@ -1,7 +1,7 @@
 """Chooses each layer's precision, from what it does to a plan's outputs."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -82,6 +82,7 @@ def asked_for(name: str, precision: Mapping[str, str]) -> str | None:
 def choose(
     plan: Plan,
     run: Callable[[Choice], list[Tensor]],
+    inputs_of: Callable[[Layer, Choice], Tensor],
     precision: Mapping[str, str],
     tolerance: float,
 ) -> tuple[dict[Layer | Table, Stored], set[Layer | Table], float]:
@@ -96,17 +97,25 @@ def choose(
     def error(choice: Choice) -> float:
         return error_of(run({**exact, **asked, **choice}), wanted)
 
-    for higher in ("fp16", "fp32"):
-        if error(free) <= tolerance:
-            break
+    def worst_first(limit: float) -> Iterator[tuple[Layer | Table, float]]:
+        """Yields lossy layers and their harm, for as long as all together exceed `limit`."""
         lossy = [own for own in free if free[own].precision not in (exact[own].precision, "fp32")]
-        harms = {own: error({own: free[own]}) for own in lossy}
+        harms = {own: error({own: free[own]}) for own in lossy} if error(free) > limit else {}
         # A layer's harm is weighed against its work, but a cheap one is not raised for nothing.
         least = sum(own.work for own in lossy) / 20
-        for own in sorted(lossy, key=lambda own: -(min(harms[own], 1e6) ** 2) / (own.work + least)):
+        for own in sorted(harms, key=lambda own: -(min(harms[own], 1e6) ** 2) / (own.work + least)):
+            if error(free) <= limit:
+                return
+            yield own, harms[own]
+
+    # Balancing costs so little that it is worth a wider margin.
+    for own, harm in worst_first(tolerance / 2):
+        if isinstance(own, Layer) and free[own].precision == "int8" and harm > tolerance / 4:
+            balanced = own.balanced(inputs_of(own, exact))
+            free[own] = balanced if error({own: balanced}) < 0.8 * harm else free[own]
+    for higher in ("fp16", "fp32"):
+        for own, _ in worst_first(tolerance):
             free[own] = own.stored(higher if own.fits_fp16() else "fp32")
             raised.add(own)
-            if error(free) <= tolerance:
-                break
     choice = free | asked
     return choice, raised, error_of(run(choice), run(exact) if asked else wanted)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -57,16 +57,30 @@ class Layer:
         if precision == "fp32":
             padded = torch.nn.functional.pad(self.weight, (0, 0, 0, -len(self.weight) % _PANEL))
             panels = padded.unflatten(0, (-1, _PANEL)).mT.flatten()
-            return Stored(precision, panels.clone().view(torch.uint8), (0,))
+            return Stored(precision, panels.clone().view(torch.uint8), (0, False))
         format = FORMATS.index(precision.removesuffix("_dynamic"))
         packed = torch.ops.fbgemm._pack_weights(self.weight, format, True, 0)
         return packed_layer(packed, precision in ("int8", "bf16_dynamic"))
+
+    def balanced(self, inputs: Tensor) -> Stored:
+        """In int8, with the largest of these [N, inputs] scaled down, and their weights up.
+
+        One scale serves a row of inputs, so a few large ones leave the others few codes. The two
+        roundings share that harm, as in SmoothQuant. No input is scaled up, or below the median,
+        since a small example may not show how large it gets.
+        """
+        sizes, weights = inputs.nan_to_num(0, 0, 0).abs().amax(0), self.weight.abs().amax(0)
+        excess = (sizes / sizes[sizes > 0].nanmedian()).nan_to_num(1).clamp(min=1)
+        factors = (excess * weights.median() / weights).nan_to_num(1).sqrt()
+        factors = factors.clamp(min=1).minimum(excess)
+        packed = replace(self, weight=self.weight * factors).stored("int8").data
+        return Stored("int8", torch.cat([packed, (1 / factors).view(torch.uint8)]), (2, True))
 
 
 def packed_layer(packed: Tensor, is_dynamic: bool) -> Stored:
     format = Layout.of(packed).format
     precision = "bf16_dynamic" if is_dynamic and format == "bf16" else format
-    return Stored(precision, packed, (2 if is_dynamic else 1,))
+    return Stored(precision, packed, (2 if is_dynamic else 1, False))
 
 
 @dataclass(eq=False)
