@@ -123,8 +123,17 @@ class RowList {
       if (lookup.combine != Combine::none && lookup.padding < 0) {
         // As one bag and then cut up, since a loop for each would mispredict its end.
         const int64_t shift = size_ - offsets[0];
-        add_range(offsets[0], offsets[rows_.count] - offsets[0]);
-        --bags_;
+        const int64_t count = offsets[rows_.count] - offsets[0];
+        const Table& table = request_.plan.tables[lookup.table];
+        const Batch batch = {{}, integers_of(request_.inputs[source.ids]), {}};
+        if (FBGEMM_DISPATCH(find_rows)(table.rows, table.feature, batch, offsets[0],
+                                       offsets[0] + count, &pointers_[size_])) {
+          if (weights) std::copy_n(weights + offsets[0], count, &weights_[size_]);
+          size_ += count;
+        } else {
+          add_range(offsets[0], count);
+          --bags_;
+        }
         for (int64_t item = 1; item <= rows_.count; ++item)
           bounds_[++bags_] = offsets[item] + shift;
         return;

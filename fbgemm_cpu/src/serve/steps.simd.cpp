@@ -180,39 +180,46 @@ FBGEMM_INLINE Floats neighbour_sums(Floats a, Floats b, std::index_sequence<Lane
          __builtin_shufflevector(a, b, 2 * Lane + 1 ...);
 }
 
-// `Count` dot products share their horizontal sums, each of which ends in kLanes / Count lanes.
-template <int Count, class Products>
-FBGEMM_INLINE Floats partial_dots(int first, const Products& products) {
+// The next `Count` dot products share their horizontal sums: each ends in kLanes / Count lanes.
+template <int Count, class Next>
+FBGEMM_INLINE Floats partial_dots(const Next& next) {
   if constexpr (Count == 1) {
-    return products(first);
+    return next();
   } else {
-    return neighbour_sums(partial_dots<Count / 2>(first, products),
-                          partial_dots<Count / 2>(first + Count / 2, products),
-                          std::make_index_sequence<kLanes>());
+    const Floats first = partial_dots<Count / 2>(next), second = partial_dots<Count / 2>(next);
+    return neighbour_sums(first, second, std::make_index_sequence<kLanes>());
   }
 }
 
-// `Length` is 0 where it is not known.
-template <int Length>
+// The first `Held` registers of a[i] stay for as long as it repeats, as it does in a triangle.
+template <int Held>
 void dots(const Step& step, const Rows& rows) {
-  const int64_t length = Length ? Length : step.length, count = step.a.size();
-  const int64_t *a = step.a.data(), *b = step.b.data();
-  for_each_item(step, rows, [=](Item item, float* out) FBGEMM_INLINE_LAMBDA {
-    for (int64_t first = 0; first < count; first += kLanes) {
-      const int64_t here = std::min<int64_t>(kLanes, count - first);
-      Floats products[kLanes];
-      for (int64_t i = 0; i < here; ++i) {
-        const float *x = item.row + a[first + i], *y = item.row + b[first + i];
-        Floats sum = {};
-        for_each_vector(length, [&](int64_t j, auto lanes) FBGEMM_INLINE_LAMBDA {
-          sum = multiply_add(load(x + j, lanes), load(y + j, lanes), sum);
+  const int64_t length = step.length, count = step.a.size();
+  for_each_item(step, rows, [&](Item item, float* out) FBGEMM_INLINE_LAMBDA {
+    const int64_t *a = step.a.data(), *b = step.b.data();
+    int64_t held_place = -1;
+    Floats held[std::max(Held, 1)] = {};
+    const auto next = [&]() FBGEMM_INLINE_LAMBDA {
+      const float *x = item.row + *a, *y = item.row + *b++;
+      Floats sum = {};
+      if constexpr (Held == 0) {
+        for_each_vector(length, [&](int64_t i, auto lanes) FBGEMM_INLINE_LAMBDA {
+          sum = multiply_add(load(x + i, lanes), load(y + i, lanes), sum);
         });
-        products[i] = sum;
+      } else {
+        if (*a != held_place) [[unlikely]] {
+          held_place = *a;
+          for (int v = 0; v < Held; ++v) held[v] = load(x + v * kLanes);
+        }
+        sum = held[0] * load(y);
+        for (int v = 1; v < Held; ++v) sum = multiply_add(held[v], load(y + v * kLanes), sum);
       }
-      for (int64_t i = here; i < kLanes; ++i) products[i] = Floats{};
-      const Floats sums = partial_dots<kLanes>(0, [&](int i) { return products[i]; });
-      here == kLanes ? store(out + first, sums) : store(out + first, sums, First(here));
-    }
+      ++a;
+      return sum;
+    };
+    int64_t done = 0;
+    for (; done + kLanes <= count; done += kLanes) store(out + done, partial_dots<kLanes>(next));
+    for (; done < count; ++done) out[done] = sum_of(next());
   });
 }
 
@@ -297,7 +304,7 @@ Kernel kernel_for(const Step& step) {
     case Kind::mix:
       return fold<add, true>;
     case Kind::dots:
-      return n == 16 ? dots<16> : n == 32 ? dots<32> : n == 64 ? dots<64> : dots<0>;
+      return n == kLanes ? dots<1> : n == 2 * kLanes ? dots<2> : n == 4 * kLanes ? dots<4> : n == 8 * kLanes ? dots<8> : dots<0>;
     case Kind::softmax:
       return softmax;
     case Kind::normalize:

@@ -86,7 +86,9 @@ def _with_used_dots(steps: Steps, needed: list[Step]) -> list[Step]:
             by_length[len(pair[0])].append((cell, *pair))
         for products in by_length.values():
             old, left, right = map(np.array, zip(*products, strict=True))
-            order.append(steps.add(Kind.dots, 0, [supply(left), supply(right)], len(old)))
+            # The kernel keeps its first operand in registers while it repeats.
+            sides = sorted((left, right), key=lambda own: np.count_nonzero(np.diff(own[:, 0])))
+            order.append(steps.add(Kind.dots, 0, [*map(supply, sides)], len(old)))
             moved[old], is_dot[old] = order[-1].cells, False
         return np.where(codes > 0, moved[cells], codes)
 

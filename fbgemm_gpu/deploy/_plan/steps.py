@@ -113,9 +113,9 @@ class Steps:
         self._firsts: list[int] = []
 
     def add(
-        self, kind: int, op: Any, operands: Iterable[Codes], size: int, is_integer: bool = False
+        self, kind: int, op: Any, operands: list[Codes], size: int, is_integer: bool = False
     ) -> Step:
-        step = Step(kind, op, list(operands), self.end, size, is_integer)
+        step = Step(kind, op, operands, self.end, size, is_integer)
         self.all.append(step)
         self._firsts.append(self.end)
         self.end += size + 1  # so that consecutive cells always belong to one step
