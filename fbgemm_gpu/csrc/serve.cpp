@@ -57,6 +57,16 @@ FBGEMM_MODEL_EXPORT int fbgemm_model_save(const Model* model, const char* path) 
   return with_model_status([&] { return model->save(path), kModelDone; });
 }
 
+FBGEMM_MODEL_EXPORT int fbgemm_model_has_tables_of(const Model* model, const char* module) {
+  return model->has_tables_of(module);
+}
+
+FBGEMM_MODEL_EXPORT int fbgemm_model_apply(Model* model, const char* module, const uint8_t* delta,
+                                           size_t size) {
+  return with_model_status(
+      [&] { return model->apply(module, fbgemm_cpu::Delta({delta, size})), kModelDone; });
+}
+
 // One block of words, which is what ctypes passes fastest: the inputs and then the outputs follow.
 struct ModelCall {
   const Model* model;

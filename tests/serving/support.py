@@ -1,4 +1,5 @@
 import torch
+from torch import nn
 from torch.utils._pytree import tree_flatten
 
 from fbgemm_gpu import deploy
@@ -30,3 +31,13 @@ def error(served, model, request):
     ours, theirs = (tree_flatten(f(*request))[0] for f in (served, model))
     pairs = zip(ours, theirs, strict=True)
     return max(float((a - b).norm() / (b - b.mean()).norm()) for a, b in pairs)
+
+
+class Function(nn.Module):
+    def __init__(self, function, **modules):
+        """`function` takes the inputs, and then the modules by name."""
+        super().__init__()
+        self.function, self.parts = function, nn.ModuleDict(modules)
+
+    def forward(self, *inputs):
+        return self.function(*inputs, **self.parts)

@@ -9,6 +9,7 @@
 #include <string>
 #include <type_traits>
 
+#include "fbgemm_cpu/delta.h"
 #include "fbgemm_cpu/embedding.h"
 
 namespace fbgemm_cpu {
@@ -59,6 +60,7 @@ class Model {
   explicit Model(const std::string& path);
 
   /// Uses a plan, its description and its arrays where they lie, so they must outlive the model.
+  /// apply() writes to them.
   explicit Model(std::span<const std::span<const uint8_t>> parts);
 
   /// Takes over from `other`, which may then only be destroyed.
@@ -87,10 +89,21 @@ class Model {
   Repairs run(std::span<const Input> inputs, std::span<const Output> outputs,
               std::span<double> seconds = {}) const;
 
+  /// Whether apply() would find tables of `module`.
+  bool has_tables_of(std::string_view module) const;
+
+  /// Applies a delta to the tables of `module`, which is their module's path in the Python model.
+  ///
+  /// A request sees all of it or none. The first must be whole. Rows are converted to the format in
+  /// which they are served. Throws Error, and changes nothing, if it is out of order or does not
+  /// fit the tables. The file stays as it is, and other processes see no change.
+  void apply(std::string_view module, const Delta& delta);
+
   /// Checks all of the file now, which also brings it into memory.
   void verify() const;
 
-  /// Writes the model. Whatever happens, `path` holds the old file or the whole new one.
+  /// Writes the model as deltas have left it. Whatever happens, `path` holds the old file or the
+  /// whole new one.
   void save(const std::string& path) const;
 
  private:

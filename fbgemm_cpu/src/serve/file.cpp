@@ -29,7 +29,7 @@ constexpr uint64_t whole_lines(uint64_t bytes) { return (bytes + 63) / 64 * 64; 
 constexpr uint64_t chunks_in(uint64_t bytes) { return (bytes + kChunkBytes - 1) / kChunkBytes; }
 
 constexpr uint64_t body_start(uint64_t parts, uint64_t body_bytes) {
-  return whole_lines(8 * (kHeaderWords + 2 * parts + chunks_in(body_bytes)));
+  return whole_lines(8 * (kHeaderWords + parts + chunks_in(body_bytes)));
 }
 
 // Of whole words. Every step can be undone, so a change to any one word always shows. Eight
@@ -85,7 +85,7 @@ class Descriptor {
 void write_parts(const Descriptor& file, std::span<const Bytes> parts) {
   std::vector<uint64_t> head = {kFileMagic, kFileVersion, 0, parts.size(), 0};
   for (const Bytes part : parts) {
-    head.insert(head.end(), {head[kBodyBytesAt], part.size()});
+    head.push_back(part.size());
     head[kBodyBytesAt] += whole_lines(part.size());
   }
   const uint64_t start = body_start(parts.size(), head[kBodyBytesAt]);
@@ -147,12 +147,13 @@ void MappedFile::read_directory(Bytes file) {
   require(words[kChecksumAt] == checksum(file.first(start).subspan(8 * kPartsAt)), path_.c_str(),
           " is damaged: the checksum of its header does not match");
   body_ = file.subspan(start);
-  for (const uint64_t* entry = words + kHeaderWords; parts.size() < count; entry += 2) {
-    require(entry[0] % 64 == 0 && entry[0] <= body_bytes && entry[1] <= body_bytes - entry[0],
-            path_.c_str(), " is damaged: part ", parts.size(), " lies outside it");
-    parts.push_back(body_.subspan(entry[0], entry[1]));
+  Bytes rest = body_;
+  for (const uint64_t size : std::span(words + kHeaderWords, count)) {
+    require(size <= rest.size(), path_.c_str(), " is damaged: a part lies outside it");
+    parts.push_back(rest.first(size));
+    rest = rest.subspan(whole_lines(size));
   }
-  checksums_ = words + kHeaderWords + 2 * count;
+  checksums_ = words + kHeaderWords + count;
   verified_ = std::vector<std::atomic<bool>>(chunks_in(body_bytes));
   unverified_ = verified_.size();
 }

@@ -1,9 +1,9 @@
 // A model's file, version 1. All numbers are little-endian and take 8 bytes.
 //
 //   header      magic, version, a checksum of all from here to the body, parts, the body's bytes
-//   directory   each part's start within the body, and its size
+//   directory   the size of each part
 //   checksums   one for each 64 KiB of the body
-//   body        the parts, each at a multiple of 64 bytes
+//   body        the parts in order, each at a multiple of 64 bytes
 #pragma once
 
 #include <atomic>

@@ -20,7 +20,7 @@ const int64_t* offsets_of(const Request& request, const Lookup& lookup, const Ro
   if (id == -1 && lookup.skips_pruned) return nullptr;
   const Table& table = request.plan.tables[lookup.table];
   const std::string fault = "an index is " + std::to_string(id) + ", out of range for " +
-                            table.name + ", which has " + std::to_string(table.feature.rows) +
+                            table.name() + ", which has " + std::to_string(table.feature.rows) +
                             " rows";
   require(lookup.on_stray != Lookup::OnStray::refuse && id != -1 && table.feature.rows > 0, fault);
   if (lookup.on_stray == Lookup::OnStray::report) {
@@ -37,15 +37,18 @@ class RowList {
         rows_(rows),
         pointers_(ids + kLookahead),
         weights_(ids),
+        keys_(ids),
         bounds_(bags + 1) {
     bounds_[0] = 0;
   }
 
   void add(const Lookup& lookup) {
     const int64_t begin = size_;
+    const Table& table = request_.plan.tables[lookup.table];
     lookup.bags < 0 ? add_dense(lookup) : add_jagged(lookup);
-    if (!request_.unverified) return;
-    const size_t bytes = request_.plan.tables[lookup.table].feature.stride;
+    if (table.keyed) find_keys(*table.keyed, begin);
+    if (!request_.unverified || (table.keyed && table.keyed->rows.memory)) return;
+    const size_t bytes = table.feature.stride;
     for (int64_t i = begin; i < size_; ++i) {
       if (pointers_[i]) request_.unverified->verify({pointers_[i], bytes});
     }
@@ -82,13 +85,17 @@ class RowList {
     const uint64_t height = table.feature.rows, stride = table.feature.stride;
     const uint8_t* first_row = table.rows;
     const int64_t padding = lookup.padding;
-    const bool is_weighted = lookup.is_weighted;
+    const bool is_weighted = lookup.is_weighted, is_keyed = table.keyed != nullptr;
     int64_t size = size_;
     for (int64_t i = 0; i < count; ++i) {
       const int64_t index = id(i);
+      if (is_weighted) weights_[size] = weight(i);
+      if (is_keyed) {
+        keys_[size++] = index;
+        continue;
+      }
       const bool is_row = static_cast<uint64_t>(index) < height;
       pointers_[size] = is_row ? first_row + index * stride : stray_row(request_, lookup, index);
-      if (is_weighted) weights_[size] = weight(i);
       size += !is_row || index != padding;
     }
     bounds_[++bags_] = size_ = size;
@@ -126,8 +133,8 @@ class RowList {
         const int64_t count = offsets[rows_.count] - offsets[0];
         const Table& table = request_.plan.tables[lookup.table];
         const Batch batch = {{}, integers_of(request_.inputs[source.ids]), {}};
-        if (FBGEMM_DISPATCH(find_rows)(table.rows, table.feature, batch, offsets[0],
-                                       offsets[0] + count, &pointers_[size_])) {
+        if (!table.keyed && FBGEMM_DISPATCH(find_rows)(table.rows, table.feature, batch, offsets[0],
+                                                       offsets[0] + count, &pointers_[size_])) {
           if (weights) std::copy_n(weights + offsets[0], count, &weights_[size_]);
           size_ += count;
         } else {
@@ -147,6 +154,15 @@ class RowList {
         }
       }
     });
+  }
+
+  // An id with no row has slot 0, which holds zeros.
+  void find_keys(const KeyedRows& keyed, int64_t begin) {
+    const Scratch<int32_t> slots(size_ - begin);
+    keyed.map.find({&keys_[begin], size_ - begin}, slots.data());
+    for (int64_t i = begin; i < size_; ++i) {
+      pointers_[i] = keyed.rows.used.data() + slots[i - begin] * keyed.rows.item;
+    }
   }
 
   static void sum(const BagList& bags, float* out, int64_t stride) {
@@ -173,7 +189,7 @@ class RowList {
   const Rows& rows_;
   const Scratch<RowPointer> pointers_;
   const Scratch<float> weights_;
-  const Scratch<int64_t> bounds_;
+  const Scratch<int64_t> keys_, bounds_;
   int64_t size_ = 0, bags_ = 0;
 };
 

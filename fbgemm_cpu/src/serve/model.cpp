@@ -9,8 +9,12 @@ namespace fbgemm_cpu {
 struct Model::State {
   explicit State(const std::string& path)
       : file(std::in_place, path), parts(file->parts), plan(verified_plan()) {
-    // All but the tables is read by every request anyway.
-    for (const serve::Layer& layer : plan.layers) file->verify(parts[layer.part]);
+    // Only the tables' rows can wait until they are read.
+    std::vector<bool> has_rows(parts.size());
+    for (const serve::Table& table : plan.tables) has_rows[table.part] = true;
+    for (size_t i = 0; i < parts.size(); ++i) {
+      if (!has_rows[i]) file->verify(parts[i]);
+    }
   }
 
   explicit State(std::span<const serve::Bytes> given)
@@ -24,6 +28,8 @@ struct Model::State {
   const std::optional<serve::MappedFile> file;
   const std::vector<serve::Bytes> parts;
   serve::Plan plan;
+  // Keeps a delta out of a file that is being written, while requests go on.
+  std::mutex changing;
 };
 
 Model::Model(const std::string& path) : state_(std::make_unique<State>(path)) {}
@@ -79,17 +85,51 @@ Repairs Model::run(std::span<const Input> given, std::span<const Output> results
   const auto& file = state_->file;
   serve::Request request = {
       plan, file && !file->is_verified() ? &*file : nullptr, given, results, items, seconds};
+  const TableLock lock(state_.get(), TableLock::reader);
   run_request(request);
   return std::move(request.repairs);
 }
 
+bool Model::has_tables_of(std::string_view module) const {
+  return std::ranges::count(state_->plan.tables, module, &serve::Table::module) > 0;
+}
+
+void Model::apply(std::string_view module, const Delta& delta) {
+  require(has_tables_of(module), "the model has no tables of a module named '", module, "'");
+  const std::lock_guard changing(state_->changing);
+  std::vector<serve::TableUpdate> updates;
+  for (serve::Table& table : state_->plan.tables) {
+    if (table.module != module) continue;
+    updates.emplace_back(table, delta);
+    if (!state_->file) continue;
+    // What is about to change could not be checked afterwards.
+    const serve::Bytes rows = state_->parts[table.part];
+    const int64_t stride = table.feature.stride;
+    if (table.keyed) state_->file->verify(rows);
+    for (const int64_t id : delta.tables[table.number].ids) {
+      if (!table.keyed) state_->file->verify(rows.subspan(id * stride, stride));
+    }
+  }
+  const TableLock lock(state_.get(), TableLock::writer);
+  for (const serve::TableUpdate& update : updates) update.write();
+}
+
 void Model::verify() const {
+  const std::lock_guard changing(state_->changing);
   if (state_->file) state_->file->verify_all();
 }
 
 void Model::save(const std::string& path) const {
   verify();
-  serve::write_file(path, state_->parts);
+  const std::lock_guard changing(state_->changing);
+  std::vector<serve::Bytes> parts = state_->parts;
+  for (const serve::Table& table : state_->plan.tables) {
+    if (!table.keyed) continue;
+    parts[table.part] = table.keyed->rows.used;
+    parts[table.part + 2] = table.keyed->index.used;
+    parts[table.part + 3] = table.keyed->headers.used;
+  }
+  serve::write_file(path, parts);
 }
 
 }  // namespace fbgemm_cpu

@@ -2,6 +2,7 @@
 #include "serve/plan.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "embedding/layout.h"
 #include "fbgemm_cpu/error.h"
@@ -52,7 +53,12 @@ class PlanReader {
 
   int64_t size(int64_t least = 1) { return number(least, kMostWidth); }
   bool flag() { return number(0, 2); }
-  int64_t part() { return number(kFixedParts, parts_.size()); }
+
+  // Tables and layers take their parts in turn. Returns the first.
+  int64_t take_parts(int64_t count) {
+    expect(next_part_ + count <= std::ssize(parts_), "it lacks a part");
+    return std::exchange(next_part_, next_part_ + count);
+  }
 
   template <class Enum>
   Enum choice() {
@@ -105,7 +111,9 @@ class PlanReader {
   }
 
   Table table() {
-    Table read = {text(), part(), {}, nullptr};
+    const bool is_keyed = flag();
+    Table read = {text(), size(0), take_parts(is_keyed ? 4 : 2)};
+    const std::span<const Bytes> own = parts_.subspan(read.part);
     read.feature = {.table = std::ssize(plan_.tables),
                     .offset = 0,
                     .rows = number(0, INT64_MAX),
@@ -116,8 +124,23 @@ class PlanReader {
                     .exponent_bias = number(-kMostWidth, kMostWidth),
                     .scale_bias_bytes = size(0),
                     .scale_bias_last = flag()};
-    check_layout({&read.feature, 1}, parts_[read.part].size());
-    read.rows = parts_[read.part].data();
+    check_layout({&read.feature, 1}, own[0].size());
+    read.rows = own[0].data();
+    expect(array_in<int64_t>(own[1]).size_bytes() == sizeof(Progress), "a table lacks its counts");
+    read.progress = reinterpret_cast<Progress*>(const_cast<uint8_t*>(own[1].data()));
+    if (is_keyed) {
+      // Deltas change how many there are, so only the parts' sizes tell.
+      const auto items = [&](Bytes part, size_t bytes) {
+        expect(reinterpret_cast<uintptr_t>(part.data()) % 64 == 0 && !part.empty() &&
+                   part.size() % bytes == 0,
+               "a row map has the wrong size");
+        return part;
+      };
+      read.keyed =
+          std::make_unique<KeyedRows>(read.progress->counts, items(own[2], RowMap::kBucketBytes),
+                                      items(own[3], sizeof(RowMap::Header)),
+                                      items(own[0], read.feature.stride), read.feature.stride);
+    }
     return read;
   }
 
@@ -150,7 +173,7 @@ class PlanReader {
   }
 
   Layer layer() {
-    Layer read = {part(), size(), size(), choice<Layer::Arithmetic>(), flag(), flag()};
+    Layer read = {take_parts(1), size(), size(), choice<Layer::Arithmetic>(), flag(), flag()};
     const int64_t bias = number(-kMostWidth, 0);
     check_range(bias, read.outputs);
     read.bias = plan_.constants.subspan(~bias, read.outputs);
@@ -266,6 +289,7 @@ class PlanReader {
   const std::span<const Bytes> parts_;
   std::span<const int64_t> words_;
   Plan& plan_;
+  int64_t next_part_ = kFixedParts;
 };
 
 }  // namespace

@@ -11,6 +11,7 @@
 #include "fbgemm_cpu/serve.h"
 #include "serve/file.h"
 #include "serve/step.h"
+#include "serve/table.h"
 
 namespace fbgemm_cpu::serve {
 
@@ -24,13 +25,6 @@ struct Bags {
   int64_t ids, bounds, weights;  // inputs; -1 if there are no weights
   Form form;
   int64_t first, features;  // which of the features of `bounds` these are
-};
-
-struct Table {
-  std::string name;
-  int64_t part;
-  Feature feature;
-  const uint8_t* rows;
 };
 
 // One table's vectors for each item.

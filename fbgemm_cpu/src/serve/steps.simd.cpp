@@ -304,7 +304,11 @@ Kernel kernel_for(const Step& step) {
     case Kind::mix:
       return fold<add, true>;
     case Kind::dots:
-      return n == kLanes ? dots<1> : n == 2 * kLanes ? dots<2> : n == 4 * kLanes ? dots<4> : n == 8 * kLanes ? dots<8> : dots<0>;
+      return n == kLanes       ? dots<1>
+             : n == 2 * kLanes ? dots<2>
+             : n == 4 * kLanes ? dots<4>
+             : n == 8 * kLanes ? dots<8>
+                               : dots<0>;
     case Kind::softmax:
       return softmax;
     case Kind::normalize:

@@ -69,6 +69,7 @@ class Assembly:
     """Numbers the values that pass between stages: the inputs first, then each stage's results."""
 
     def __init__(self, graph: Graph, signature: Tree, prefix: str) -> None:
+        graph.prefix = prefix
         graph.names = {node: prefix + name for node, name in graph.names.items()}
         self._graph, self._partition = graph, Partition(graph)
         self._numbers = {node: number for number, node in enumerate(graph.inputs)}

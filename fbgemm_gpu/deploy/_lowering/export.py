@@ -36,11 +36,24 @@ class Graph:
     constants: dict[fx.Node, Any]
     names: dict[fx.Node, str]  # for each constant, of the largest tensor that it comes from
     positional: set[int]  # the inputs that begin a KeyedJaggedTensor whose order matters
+    prefix: str = ""  # of every name, where the model is a part of another
+
+    def module_name(self, node: fx.Node) -> str:
+        """The path of the module that made a node."""
+        stack = [("", None), *node.meta.get("nn_module_stack", {}).values()]
+        return (self.prefix + f"{stack[-1][0]}.".removeprefix(_WRAPPERS))[:-1]
 
     def layer_name(self, node: fx.Node) -> str:
+        if name_of(node) in ("lookup", "_rowmap_lookup"):
+            return self.module_name(node)
         named = [own for own in node.all_input_nodes if own in self.names]
         largest = max(named, key=lambda own: _size(self.constants[own]), default=None)
-        return self.names[largest].removesuffix(".weight") if largest else node.name
+        return f".{self.names[largest]}".removesuffix(".weight")[1:] if largest else node.name
+
+
+def name_of(node: Any) -> str:
+    packet = getattr(getattr(node, "target", None), "overloadpacket", None)
+    return packet.__name__ if packet else ""
 
 
 def _size(value: Any) -> int:
@@ -147,7 +160,7 @@ def _check_sizes(program: ExportedProgram, batch: int) -> None:
 def _simplify(program: ExportedProgram) -> None:
     graph = program.graph
     for node in list(graph.nodes):
-        name = getattr(getattr(node.target, "overloadpacket", None), "__name__", "")
+        name = name_of(node)
         if name.startswith(_CHECKS):
             graph.erase_node(node)
         elif "dropout" in name and named_arguments(node).get("train") is False:

@@ -5,9 +5,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_map, tree_map_only
 
-from fbgemm_gpu.deploy._lowering.cells import FLOATS, INTEGERS, Cells, Tracer, ensure, rule
+from fbgemm_gpu.deploy._lowering.cells import (
+    FLOATS,
+    INTEGERS,
+    MOST_CELLS,
+    Cells,
+    Tracer,
+    ensure,
+    rule,
+)
 from fbgemm_gpu.deploy._lowering.lookups import indexed_rows
 from fbgemm_gpu.deploy._plan.steps import Arithmetic, Kind
 
@@ -48,6 +56,21 @@ def _move_within_items(tracer: Tracer, data: Cells, *args: Any, **kwargs: Any) -
     items = data.elements & 3
     ensure(torch.equal(items.amin(dims), items.amax(dims)), "it mixes the items of a batch")
     return _move(tracer, data, *args, **kwargs)
+
+
+@rule(
+    *("permute_multi_embedding", "permute_multi_embedding_function", "regroup_keyed_tensor"),
+    *(f"permute_pooled_embs{end}" for end in ("", "_split", "_auto_grad", "_auto_grad_split")),
+)
+def _regroup(tracer: Tracer, pooled: Any, *args: Any, **kwargs: Any) -> Any:
+    """These move only floats, so they are given the cells' positions."""
+    operator, (parts, structure) = tracer.operator, tree_flatten(pooled)
+    elements = torch.cat([tracer.elements(part, parts[0].dtype).flatten() for part in parts])
+    ensure(len(elements) <= MOST_CELLS, "one item has too many values")
+    numbers = torch.arange(len(elements)).float().split([part.numel() for part in parts])
+    positions = [own.view(part.shape) for own, part in zip(numbers, parts, strict=True)]
+    moved = operator(structure.unflatten(positions), *args, **kwargs)
+    return _wrapped(tracer, tree_map(lambda own: elements[own.long()], moved), parts[0].dtype)
 
 
 @rule("cat", "stack")

@@ -15,10 +15,9 @@ from fbgemm_gpu.ops.tbe._layout import DTYPES, Feature
 _FORMATS = {dtype: format for format, dtype in DTYPES.items()}
 
 
-def table_of(tracer: Tracer, name: str, rows: Tensor, feature: Feature) -> Table:
+def shared(tracer: Tracer, table: Table) -> Table:
     """Features that share their rows share a table."""
-    key = rows.data_ptr(), feature[2:]
-    return tracer.tables.setdefault(key, Table(name, rows, feature))
+    return tracer.tables.setdefault((table.rows.data_ptr(), table.feature[2:]), table)
 
 
 def plain_table(tracer: Tracer, weight: Tensor) -> Table:
@@ -26,7 +25,7 @@ def plain_table(tracer: Tracer, weight: Tensor) -> Table:
     ensure(weight.dtype in _FORMATS and weight.numel(), f"its table is empty, or {weight.dtype}")
     rows = weight.flatten().view(torch.uint8).view(len(weight), -1)
     feature = Feature(0, 0, len(weight), weight.shape[1], rows.shape[1], _FORMATS[weight.dtype])
-    return table_of(tracer, tracer.name, rows, feature)
+    return shared(tracer, Table(tracer.name, None, rows, feature))
 
 
 def from_cells(

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, fx
 
 from fbgemm_gpu.deploy._lowering.cells import INTEGERS, Cells, Tracer, ensure
-from fbgemm_gpu.deploy._lowering.export import Graph, example_size, is_fixed, is_same_size
-from fbgemm_gpu.deploy._lowering.recipes import Recipe, name_of, recipe_for
+from fbgemm_gpu.deploy._lowering.export import Graph, example_size, is_fixed, is_same_size, name_of
+from fbgemm_gpu.deploy._lowering.recipes import Recipe, recipe_for
 from fbgemm_gpu.deploy._plan.encode import ports_of
 from fbgemm_gpu.deploy._plan.steps import Codes, Kind, Port, Step, Unsupported
 from fbgemm_gpu.deploy._serving.runner import Result

@@ -23,7 +23,6 @@ from fbgemm_gpu.deploy._plan.steps import (
 from fbgemm_gpu.deploy._plan.weights import Layer, Stored, Table
 
 Choice = Mapping[Layer | Table, Stored]
-_FIXED_PARTS = 3
 
 
 def _listed(entries: Any) -> list[int]:
@@ -57,6 +56,7 @@ class Plan:
         self.bags, self.ports, self.weights = bags_of(order), ports_of(order), weights_of(order)
         self._stores, self._integers = stores, list(steps.integers)
         self._tables = [own for own in self.weights if isinstance(own, Table)]
+        self._other_parts = {table: table.other_parts() for table in self._tables}
         self._layers = [own for own in self.weights if isinstance(own, Layer)]
         self._placement = placement = Placement(steps, order)
         self._biases = [placement.pooled(float_codes(own.bias.numpy())) for own in self._layers]
@@ -90,21 +90,23 @@ class Plan:
     def _parts(
         self, choice: Choice, names: Sequence[str], outputs: Any, steps: Any, description: str
     ) -> list[Tensor]:
-        part = {own: _FIXED_PARTS + number for number, own in enumerate(self.weights)}
         ports = [(port.is_integer, port.width, port.extra) for port in self.ports] + outputs
         named = [[*_text(name), *port] for name, port in zip(names, ports, strict=True)]
         words = [*self._placement.widths, *_listed(self._integers)]
         words += _each(named[: len(self.ports)]) + _each(named[len(self.ports) :])
         words += _each(map(self._bags, self.bags))
-        words += _each([*_text(t.name), part[t], *choice[t].words] for t in self._tables)
+        words += _each(
+            [bool(t.map), *_text(t.module), t.number or 0, *choice[t].words] for t in self._tables
+        )
         words += self._lookup_words
         words += _each(
-            [part[layer], *layer.weight.shape[::-1], *choice[layer].words, layer.relu, bias]
+            [*layer.weight.shape[::-1], *choice[layer].words, layer.relu, bias]
             for layer, bias in zip(self._layers, self._biases, strict=True)
         )
         text = torch.tensor(list(description.encode()), dtype=torch.uint8)
         fixed = [torch.tensor(words + _each(steps)), text, self._constants]
-        return fixed + [choice[own].data for own in self.weights]
+        tables = [part for t in self._tables for part in (choice[t].data, *self._other_parts[t])]
+        return fixed + tables + [choice[layer].data for layer in self._layers]
 
     def _bags(self, bags: Bags) -> list[int]:
         ports = [self.ports.index(p) if p else -1 for p in (bags.ids, bags.bounds, bags.weights)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 
 from fbgemm_gpu import _native
+from fbgemm_gpu._storage.delta import quantized
 from fbgemm_gpu.ops._packed_layout import FORMATS, Layout
+from fbgemm_gpu.ops.rowmap._index import FREE
 from fbgemm_gpu.ops.tbe._codecs import decode
-from fbgemm_gpu.ops.tbe._layout import CODE_BITS, DTYPES, Feature, RowFormat, row_bytes
+from fbgemm_gpu.ops.tbe._layout import DTYPES, Feature, RowFormat, row_bytes
 
 PRECISIONS = ("int4", "int8", "bf16_dynamic", "bf16", "fp16", "fp32")
 _LARGEST_HALF = 65504
@@ -85,9 +87,20 @@ def packed_layer(packed: Tensor, is_dynamic: bool) -> Stored:
 
 @dataclass(eq=False)
 class Table:
-    name: str
+    module: str
+    number: int | None  # among the module's tables, if it has several
     rows: Tensor  # [rows, stride] bytes, in the model's own memory
     feature: Feature
+    map: Sequence[Tensor] = ()  # if it is keyed by raw ids: the counts, the index and the headers
+
+    @property
+    def name(self) -> str:
+        return self.module if self.number is None else f"{self.module}.{self.number}"
+
+    def other_parts(self) -> list[Tensor]:
+        """Those that follow its rows. It has had no delta."""
+        counts, *arrays = self.map or [torch.zeros(4, dtype=torch.int64)]
+        return [torch.nn.functional.pad(counts, (2, 0)), *(array.clone() for array in arrays)]
 
     @property
     def work(self) -> int:
@@ -109,14 +122,19 @@ class Table:
     def stored(self, precision: str) -> Stored:
         format = RowFormat[precision.removesuffix("_dynamic").upper()]
         if format == self.feature.format:
-            return _stored_table(_table_bytes(*self.rows.shape).copy_(self.rows), self.feature)
+            return self._kept(_table_bytes(*self.rows.shape).copy_(self.rows), self.feature)
         pair = 8 if format == RowFormat.INT8 and not self._suits_fp16_scales() else 4
         count, dim = self.feature.rows, self.feature.dim
-        feature = Feature(0, 0, count, dim, row_bytes(format, dim, pair), format, 4, 7, pair, 1)
+        feature = Feature(0, 0, count, dim, row_bytes(format, dim, pair), format, 4, 7, pair)
         data, done = _table_bytes(count, feature.stride), 0
         for chunk in self._chunks():
             data[done : done + len(chunk)] = _encoded(chunk, feature)
             done += len(chunk)
+        return self._kept(data, feature)
+
+    def _kept(self, data: Tensor, feature: Feature) -> Stored:
+        if self.map:  # a row that was removed must not reach the file
+            data[self.map[2][:, 1] == FREE] = 0
         return _stored_table(data, feature)
 
     def _chunks(self) -> Iterator[Tensor]:
@@ -139,14 +157,13 @@ def _table_bytes(rows: int, stride: int) -> Tensor:
 
 
 def _encoded(values: Tensor, feature: Feature) -> Tensor:
-    if feature.format not in CODE_BITS:
-        return values.to(DTYPES[feature.format]).contiguous().view(torch.uint8)
-    if feature.scale_bias_bytes == 8:
-        return torch.ops.fbgemm.FloatToFused8BitRowwiseQuantized(values)
-    bits = CODE_BITS[feature.format]
-    if bits == 4 and feature.dim % 2:
-        values = torch.cat([values, values[:, -1:]], 1)
-    return torch.ops.fbgemm.FloatToFusedNBitRowwiseQuantizedSBHalf(values, bits)
+    if feature.scale_bias_bytes == 4:
+        return quantized(values, feature.format)
+    # Not by FBGEMM's formula, whose epsilon would swamp tiny values.
+    low, high = values.aminmax(dim=1, keepdim=True)
+    scale = (high - low) / 255
+    codes = ((values - low) / scale).nan_to_num(0).round().byte()
+    return torch.cat([torch.cat([scale, low], 1).view(torch.uint8), codes], 1)
 
 
 def _stored_table(data: Tensor, feature: Feature) -> Stored:

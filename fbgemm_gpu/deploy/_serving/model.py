@@ -137,32 +137,47 @@ class OptimizedModel:
         each = (torch.cat([torch.zeros(0), *seconds]) / calls).tolist()
         return list(zip(self.steps, each, strict=True))
 
+    def apply_delta(self, module: str, delta: bytes) -> None:
+        """Applies what a `fbgemm_gpu.nn.DeltaStream` exported, while other threads serve.
+
+        `module` is the path in the model of the module that the stream follows. The first delta
+        must be whole, and may have any format. One that is damaged, out of order or of other tables
+        raises, and changes nothing.
+        """
+        prefix = f"{module}." if module else ""
+        self._require_native(
+            f"{module} cannot take a delta",
+            lambda s: f"{s.name}.".startswith(prefix) and s.size > 0,
+        )
+        models = [own.function.model for own in self._stages if isinstance(own.function, Runner)]
+        holders = [model for model in models if model.has_tables_of(module)]
+        require(holders, f"the model has no tables of a module named {module!r}")
+        require(len(holders) == 1, f"{module} cannot take a delta: several plans read its tables")
+        holders[0].apply(module, bytes(memoryview(delta)))
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one file, for `load` or for ``fbgemm_cpu::Model``.
 
         Whatever happens, `path` then holds the old file or the whole new one. A model with a step
         in PyTorch is refused.
         """
-        self._only_plan("saved").model.save(path)
+        self._require_native("the model cannot be saved", lambda _: True)
+        runner = self._stages[0].function if len(self._stages) == 1 else None
+        if not isinstance(runner, Runner):
+            raise InputError(
+                "the model cannot be saved: it is no single plan, as its inputs have batch sizes "
+                "of their own, or an output is a constant"
+            )
+        runner.model.save(path)
 
-    def _only_plan(self, action: str) -> Runner:
+    def _require_native(self, refusal: str, matters: Callable[[Step], bool]) -> None:
         left = [
             f"{' in '.join(filter(None, step[:2]))} ({step.note})"
             for step in self.steps
-            if step.precision == PYTORCH
+            if step.precision == PYTORCH and matters(step)
         ]
         more = f", and {len(left) - 5} more" * (len(left) > 5)
-        require(
-            not left,
-            f"the model cannot be {action} with steps in PyTorch: {'; '.join(left[:5])}{more}",
-        )
-        runner = self._stages[0].function if len(self._stages) == 1 else None
-        if not isinstance(runner, Runner) or not runner.model.description():
-            raise InputError(
-                f"the model cannot be {action}: it is no single plan, as its inputs have batch "
-                "sizes of their own, or an output is a constant or an input"
-            )
-        return runner
+        require(not left, f"{refusal}, for these steps in PyTorch: {'; '.join(left[:5])}{more}")
 
 
 def description_of(model: OptimizedModel) -> str:

@@ -89,6 +89,9 @@ class EagerModel(OptimizedModel):
         with torch.no_grad():
             return self._model(*args, **kwargs)
 
+    def apply_delta(self, module: str, delta: bytes) -> None:
+        self._require_native(f"{module} cannot take a delta", lambda _: True)
+
     def _step_seconds(self, calls: int, args: Any, kwargs: Any) -> list[tuple[Step, float]]:
         start = time.perf_counter()
         for _ in range(calls):

@@ -46,9 +46,9 @@ def _check(status: int) -> None:
         warnings.warn_explicit(message, UserWarning, "fbgemm_gpu", 0, "fbgemm_gpu")
 
 
-def _path(path: str | os.PathLike[str]) -> bytes:
+def _c_text(path: str | os.PathLike[str]) -> bytes:
     name = os.fsencode(path)
-    require(b"\0" not in name, f"the path {path!r} holds a null character")
+    require(b"\0" not in name, f"{path!r} holds a null character")
     return name
 
 
@@ -58,7 +58,7 @@ class NativeModel:
     def __init__(self, source: Sequence[Tensor] | str | os.PathLike[str]) -> None:
         self.handle, self._source = ctypes.c_void_p(), source
         if isinstance(source, str | os.PathLike):
-            _check(_library().fbgemm_model_open(_path(source), ctypes.byref(self.handle)))
+            _check(_library().fbgemm_model_open(_c_text(source), ctypes.byref(self.handle)))
         else:
             words = [word for part in source for word in (part.data_ptr(), part.nbytes)]
             parts = struct.pack(f"{len(words)}Q", *words)
@@ -74,8 +74,15 @@ class NativeModel:
         first = _library().fbgemm_model_description(self.handle, ctypes.byref(size))
         return ctypes.string_at(first, size.value)
 
+    def has_tables_of(self, module: str) -> bool:
+        return bool(_library().fbgemm_model_has_tables_of(self.handle, _c_text(module)))
+
+    def apply(self, module: str, delta: bytes) -> None:
+        size = ctypes.c_size_t(len(delta))
+        _check(_library().fbgemm_model_apply(self.handle, _c_text(module), delta, size))
+
     def save(self, path: str | os.PathLike[str]) -> None:
-        _check(_library().fbgemm_model_save(self.handle, _path(path)))
+        _check(_library().fbgemm_model_save(self.handle, _c_text(path)))
 
 
 class Runner:
