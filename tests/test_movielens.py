@@ -4,6 +4,7 @@ import sys
 import pytest
 import torch
 
+from fbgemm_gpu import deploy
 from tests.examples import import_example
 
 movielens = import_example("movielens")
@@ -31,6 +32,12 @@ def run(monkeypatch, *arguments):
     movielens.main()
 
 
+def tables_in(output):
+    """The rows of the quantized versions' table, and of the served models'."""
+    _, versions, _, served = output.strip().split("\n\n")
+    return [[line.split() for line in table.splitlines()[1:]] for table in (versions, served)]
+
+
 @pytest.mark.parametrize(
     ("optimizer", "precision"),
     [
@@ -41,13 +48,14 @@ def run(monkeypatch, *arguments):
 def test_learns_and_quantizing_keeps_it(folder, optimizer, precision, monkeypatch, capsys):
     options = ("--optimizer", optimizer, "--precision", precision, "--epochs", 4)
     run(monkeypatch, "--data", folder, *options)
-    rows = [line.split() for line in capsys.readouterr().out.splitlines()[-3:]]
+    rows, (eager, optimized) = tables_in(capsys.readouterr().out)
     assert [row[0] for row in rows] == [precision.upper(), "INT8", "INT4"]
     assert [row[-1] for row in rows] == ["FP32", "INT8", "INT8"]
     (trained, int8, int4), sizes = ([float(row[i]) for row in rows] for i in (1, 2))
     # Only the ids tell who likes what, so this needs the tables.
     assert trained > 0.85
     assert abs(int8 - trained) < 0.005 and abs(int4 - trained) < 0.005
+    assert float(eager[1]) == trained and abs(float(optimized[1]) - trained) < 0.005
     table_rows = 40 + 30 + 1 + 19 + 30
     assert sizes[1:] == pytest.approx([table_rows * 20 / 1024, table_rows * 12 / 1024], abs=0.5)
 
@@ -56,8 +64,16 @@ def test_training_on_an_ssd_reaches_the_same_auc(folder, monkeypatch, capsys):
     aucs = []
     for storage in "memory", "ssd":
         run(monkeypatch, "--data", folder, "--storage", storage, "--epochs", 2)
-        aucs.append([line.split()[1] for line in capsys.readouterr().out.splitlines()[-3:]])
+        aucs.append([row[1] for row in tables_in(capsys.readouterr().out)[0]])
     assert aucs[0] == aucs[1] and float(aucs[0][0]) > 0.7
+
+
+def test_the_saved_model_gives_the_scores_in_the_saved_request(folder, tmp_path, monkeypatch):
+    run(monkeypatch, "--data", folder, "--epochs", 1, "--save", tmp_path)
+    lines = map(str.split, (tmp_path / "request.txt").read_text().splitlines())
+    dense, indices, lengths, scores = (torch.tensor([*map(float, line[1:])]) for line in lines)
+    batch = movielens.Batch(dense.view(len(scores), -1), indices.long(), lengths.long(), None)
+    assert torch.equal(deploy.load(tmp_path / "model.fbg")(batch), scores)
 
 
 def test_auc_counts_a_tie_as_half():

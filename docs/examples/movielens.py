@@ -1,7 +1,8 @@
-"""Trains a small DLRM on MovieLens-100k, quantizes it to INT8 and INT4, and serves each version.
+"""Trains a small DLRM on MovieLens-100k, quantizes it to INT8 and INT4, and serves it.
 
 The model predicts whether a user rates a film 4 stars or more. The quantized versions run their
-dense layers in int8 too. The data is the work of GroupLens Research at the University of Minnesota.
+dense layers in int8 too. At the end, `deploy.optimize` makes the whole model one native call.
+The data is the work of GroupLens Research at the University of Minnesota.
 """
 
 import argparse
@@ -10,6 +11,8 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,6 +21,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 import fbgemm_cpu
+from fbgemm_gpu import deploy
 from fbgemm_gpu.split_embedding_configs import EmbOptimType, SparseType
 from fbgemm_gpu.split_embedding_inference_converter import SplitEmbInferenceConverter
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
@@ -30,6 +34,7 @@ from fbgemm_gpu.tbe.ssd import SSDTableBatchedEmbeddingBags
 DIMENSION = 16
 BATCH_SIZE = 512
 SECONDS_PER_TIMING = 0.3
+REQUESTS = (1, 64)  # the ratings in each request that is timed
 PRECISIONS = ("fp32", "fp16", "bf16", "nfp8")
 # The tables' optimizers, each with a learning rate that suits it.
 OPTIMIZERS = {
@@ -142,6 +147,23 @@ def report(name: str, model: DLRM, batch: Batch) -> None:
     print(f"{name:8}{score:8.4f}{size:12.1f}{samples:16,.0f}{lookups:18,.0f}{dense:>7}")
 
 
+@torch.no_grad()
+def report_serving(name: str, model: Callable[[Batch], Tensor], test: Samples) -> None:
+    batch, requests = test.as_batch(), [next(iter(test.batches(size, 0))) for size in REQUESTS]
+    micros = [1e6 / calls_per_second(partial(model, request)) for request in requests]
+    print(f"{name:10}{auc(model(batch), batch.labels):8.4f}", *(f"{x:15,.1f}" for x in micros))
+
+
+def save_for_cpp(served: deploy.OptimizedModel, batch: Batch, folder: Path) -> None:
+    """The model, and a request with Python's scores, as fbgemm_cpu/example/serve.cpp reads them."""
+    folder.mkdir(parents=True, exist_ok=True)
+    served.save(folder / "model.fbg")
+    arrays = {f"batch.{name}": getattr(batch, name) for name in ("dense", "indices", "lengths")}
+    with open(folder / "request.txt", "w") as file:
+        for name, values in (arrays | {"output": served(batch)}).items():
+            print(name, *values.flatten().tolist(), file=file)
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
@@ -149,6 +171,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--optimizer", type=str.lower, choices=OPTIMIZERS, default="rowwise_adagrad")
     add("--precision", type=str.lower, choices=PRECISIONS, default="fp32", help="while training")
     add("--storage", choices=("memory", "ssd"), default="memory", help="of tables in training")
+    add("--save", type=Path, metavar="FOLDER", help="the served model and a request, for C++")
     add("--epochs", type=int, default=2)
     add("--seed", type=int, default=0)
     args = parser.parse_args()
@@ -181,6 +204,13 @@ def main() -> None:
     report(args.precision.upper(), model, batch)
     for precision in (SparseType.INT8, SparseType.INT4):
         report(precision.name, quantized(model, precision), batch)
+
+    served = deploy.optimize(model.eval(), next(iter(training.batches(BATCH_SIZE, 0))))
+    print(f"\n{served}\n\nserved by {'AUC':>8}", *(f"{f'µs for {n}':>15}" for n in REQUESTS))
+    report_serving("eager", model, test)
+    report_serving("optimize", served, test)
+    if args.save:
+        save_for_cpp(served, batch, args.save)
 
 
 if __name__ == "__main__":
