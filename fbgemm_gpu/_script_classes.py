@@ -6,11 +6,13 @@ keeps CPU calls out of Python: it has the kernels of `csrc/aten`, and short cuts
 
 import ctypes
 import re
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from fbgemm_gpu import _native
+from fbgemm_gpu import _native, _version
 
 _STAMP = re.compile(rb"fbgemm classes for torch ([\w.]+)\0")
 
@@ -58,3 +60,17 @@ def add_list_copier(operator: str) -> bool:
     if _library:
         _library.fbgemm_add_list_copier(operator.encode())
     return _library is not None
+
+
+def direct_call(operator: Any) -> Callable[..., Any]:
+    """The operator, for eager calls with all of its arguments, a few microseconds sooner."""
+    if not _library or _version.IS_INFERENCE_ONLY:
+        return operator._op
+    torch_python = ctypes.CDLL(torch._C.__file__)
+    # THPVariable_Wrap(const at::TensorBase&)
+    if (wrap := getattr(torch_python, "_Z16THPVariable_WrapRKN2at10TensorBaseE", None)) is None:
+        return operator._op
+    make = ctypes.PyDLL(str(_PATH)).fbgemm_direct_call
+    make.restype = ctypes.py_object
+    objects = operator._op, torch.Tensor, torch.nn.Parameter, None, True, False, int, "_cdata"
+    return make(operator._schema.name.encode(), ctypes.py_object(objects), wrap)

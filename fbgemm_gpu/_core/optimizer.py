@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fbgemm_gpu._core.rows import Batch, Rows, Tensors
+from fbgemm_gpu._script_classes import direct_call
 from fbgemm_gpu.ops._atomic import EXCLUSIVE, to_the_end
 from fbgemm_gpu.ops.tbe._layout import of_fixed_shape
 from fbgemm_gpu.ops.tbe._optimizers import Settings
@@ -14,6 +15,7 @@ from fbgemm_gpu.ops.tbe.averaging import Schedule, averaging_parts
 
 ops = torch.ops.fbgemm
 _update = ops._tbe_update.default
+_direct_update = direct_call(_update)
 
 
 def new_rounding() -> Tensor:
@@ -92,20 +94,20 @@ class RowOptimizer:
         """Makes one step, which is one call unless there is work on whole tables."""
         counts, state = self.counts, rows.states.get
         steps, max_counter = counts.get("steps"), counts.get("max_counter")
+        previous = None if self.decays_globally and not batch.is_training else state("prev_iter")
         arguments = (
-            *(rows.weights, rows.layout, *batch[:6], gradient),
-            *(self.settings, self.learning_rate, self.rounding, None, max_counter),
-            *(state("momentum1"), state("momentum2")),
-            None if self.decays_globally and not batch.is_training else state("prev_iter"),
-            *(state("row_counter"), steps, counts["skipped"], self.frozen, rows.row_ids),
-        )
+            rows.weights, rows.layout, *batch[:6], gradient,
+            self.settings, self.learning_rate, self.rounding, None, max_counter,
+            state("momentum1"), state("momentum2"), previous, state("row_counter"),
+            steps, counts["skipped"], self.frozen, rows.row_ids,
+        )  # fmt: skip
         if self.max_counter_period > 0:
             period = self.max_counter_period
             ops._tbe_refresh_max_counter(
                 max_counter, state("row_counter"), counts["steps"] + 1, period
             )
         if self.schedule is None or not batch.is_training:
-            return _update(*arguments)
+            return (_update if torch.compiler.is_compiling() else _direct_update)(*arguments)
         tables = rows.weights, state("averages"), rows.layout
         if not has_values(gradient):
             ops._tbe_average(*tables, counts["steps"] + 1, self.schedule)
@@ -114,4 +116,4 @@ class RowOptimizer:
             parts = averaging_parts(
                 *tables, int(counts["steps"]) + 1, Schedule(*self.schedule.tolist())
             )
-            to_the_end([*parts, lambda: [partial(_update._op, *arguments)]])
+            to_the_end([*parts, lambda: [partial(_direct_update, *arguments)]])

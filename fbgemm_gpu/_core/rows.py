@@ -59,7 +59,8 @@ class Held:
         return tensors[name]  # type: ignore[return-value]
 
     def get(self, role: str) -> Tensor | None:
-        return self[role] if role in self._places else None
+        place = self._places.get(role)
+        return None if place is None else place[0][place[1]]
 
     def now(self) -> dict[str, Any]:
         return {role: tensors[name] for role, (tensors, name) in self._places.items()}

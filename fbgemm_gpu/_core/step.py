@@ -13,12 +13,14 @@ from fbgemm_gpu._core.accumulation import Accumulator
 from fbgemm_gpu._core.errors import UsageError, ensure
 from fbgemm_gpu._core.optimizer import RowOptimizer, has_values
 from fbgemm_gpu._core.rows import Batch, Rows, RowSource, Tensors
+from fbgemm_gpu._script_classes import direct_call
 from fbgemm_gpu.ops._checks import InputError, output_dtype_of, require_dims
 from fbgemm_gpu.ops.tbe._plan import UNPOOLED
 from fbgemm_gpu.ops.tbe.blocks import BatchSizes, blocks_of, check_ranks, flat_sizes, packed_size
 
 ops = torch.ops.fbgemm
 _lookup = ops._tbe_lookup.default
+direct_lookup = direct_call(_lookup)
 _NARROW_INTEGERS = (torch.uint8, torch.int8, torch.int16)
 
 
@@ -91,10 +93,13 @@ class Step:
                 f"feature_requires_grad must have shape [{len(self.dims)}], not "
                 f"{list(wanted.shape)}"
             )
-        inputs = widened(indices), widened(offsets), blocks, wanted, size, is_training
         trigger = self.tensors["trigger"]
-        found = _Lookup.apply(trigger, per_sample_weights, output, self, *inputs)
-        if self.observer is not None and not torch.compiler.is_compiling():
+        inputs = widened(indices), widened(offsets), blocks, wanted, size, is_training
+        if torch.compiler.is_compiling():
+            return _Lookup.apply(trigger, per_sample_weights, output, self, *inputs)
+        apply = _Lookup.apply if torch._C._are_functorch_transforms_active() else _apply_lookup
+        found = apply(trigger, per_sample_weights, output, self, *inputs)
+        if self.observer is not None:
             self.observer(indices, offsets, sizes, found)
         return found
 
@@ -155,7 +160,8 @@ class Step:
                 factors = factors * decay
         arguments = rows.weights, rows.layout, indices, offsets, factors, pooling, bounds, warning
         if blocks is None:
-            output = _lookup(*arguments, False, self._width, self.output_dtype)
+            call = _lookup if torch.compiler.is_compiling() else direct_lookup
+            output = call(*arguments, False, self._width, self.output_dtype)
             if decay is not None and pooling == UNPOOLED:
                 output *= decay[:, None]
             return output
@@ -248,3 +254,7 @@ class _Lookup(torch.autograd.Function):
         batch = ctx.step.batch(indices, offsets, factors, blocks, None, ctx.is_training)
         found = ctx.step._backward(batch, gradient, wanted, trains, weighs)
         return (*found, gradient if chains else None, *[None] * 7)
+
+
+# What `apply` calls, after microseconds of work that only `torch.func` needs.
+_apply_lookup = super(torch.autograd.Function, _Lookup).apply  # type: ignore[misc]

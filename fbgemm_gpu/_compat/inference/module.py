@@ -23,6 +23,7 @@ from fbgemm_gpu._compat.options.embedding import (
 )
 from fbgemm_gpu._compat.options.formats import SparseType
 from fbgemm_gpu._core.errors import UsageError, ensure, member_of, whole_number
+from fbgemm_gpu._core.step import direct_lookup
 from fbgemm_gpu._core.tables import Tables
 from fbgemm_gpu._pickling import published_in
 
@@ -190,6 +191,15 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(CachedServing):
         if not self.weight_initialized:
             raise AssertionError("the tables are not allocated: call initialize_weights() first")
         bounds = self.bounds_check_mode_int
+        if not torch.jit.is_scripting():  # noqa: SIM102  # TorchScript must not see the rest
+            # One request takes a few microseconds, so this goes around all that it can.
+            if self._is_plain and not torch.compiler.is_compiling():
+                own = self._buffers
+                return direct_lookup(
+                    own["weights_host"], self._layout, indices, offsets, per_sample_weights,
+                    self.pooling_mode, bounds, own["bounds_check_warning"], True,
+                    self._width, self._lookup_dtype,
+                )  # fmt: skip
         if self._is_remapped_by_array or self._is_remapped_by_hash:
             indices, offsets = self._remapped(indices, offsets)
             bounds = 3  # NONE: all that is left to find is a damaged map, which must raise
@@ -197,6 +207,12 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(CachedServing):
             return self._cached_lookup(indices, offsets, per_sample_weights, bounds)
         weights = self.weights_host if self._is_on_host else self.weights_dev
         return self._lookup(weights, self._layout, indices, offsets, per_sample_weights, bounds)
+
+    def _restore_derived(self, was_meta: bool) -> None:
+        super()._restore_derived(was_meta)
+        is_remapped = self._is_remapped_by_array or self._is_remapped_by_hash
+        is_converted = self._is_requantized or self._is_nibbles
+        self._is_plain = self._is_on_host and not (is_remapped or is_converted or self._is_cached)
 
     def _lookup(
         self,
