@@ -81,10 +81,11 @@ def tests(session: nox.Session) -> None:
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """Check the style of all Python and C++."""
+    """Check the style of all Python and C++, and which layer imports which."""
     set_up(session)
     session.run(TOOLS / "ruff", "check")
     session.run(TOOLS / "ruff", "format", "--check")
+    session.run(TOOLS / "lint-imports", "--no-cache")
     sources = [
         path
         for folder in ("fbgemm_cpu", "fbgemm_gpu", "tests", "docs")

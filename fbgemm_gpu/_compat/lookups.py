@@ -51,8 +51,10 @@ class TrainableTables(TableModule):
     def _restore_derived(self, was_meta: bool) -> None:
         super()._restore_derived(was_meta)
         dtype = self._own_weights().dtype
-        if dtype in FORMATS and not (layout := self._tables.layout(dtype)).equal(self._layout):
-            self.weights_precision, self._layout = SparseType.from_dtype(dtype), layout
+        if dtype in FORMATS:
+            self.weights_precision = SparseType.from_dtype(dtype)
+            if self._layout[0, 5] != FORMATS[dtype]:
+                self._layout = self._tables.layout(dtype)
         if was_meta:
             self.bounds_check_warning = torch.tensor([0], device=self.current_device)
 

@@ -15,6 +15,7 @@ from fbgemm_gpu._core.optimizer import RowOptimizer, has_values
 from fbgemm_gpu._core.rows import Batch, Rows, RowSource, Tensors
 from fbgemm_gpu._script_classes import direct_call
 from fbgemm_gpu.ops._checks import InputError, output_dtype_of, require_dims
+from fbgemm_gpu.ops.tbe._bounds import WARNING, Reporter
 from fbgemm_gpu.ops.tbe._plan import UNPOOLED
 from fbgemm_gpu.ops.tbe.blocks import BatchSizes, blocks_of, check_ranks, flat_sizes, packed_size
 
@@ -66,7 +67,7 @@ class Step:
     hooks: Sequence[Callable[[Tensor], None]] = ()
 
     def __post_init__(self) -> None:
-        self._widest = max(self.dims)
+        self._widest, self.counts_repairs = max(self.dims), Reporter(self.bounds).mode == WARNING
         self._width = self._widest if self.pooling == UNPOOLED else sum(self.dims)
         self._optimizer = self.learner if isinstance(self.learner, RowOptimizer) else None
 
@@ -244,7 +245,11 @@ class _Lookup(torch.autograd.Function):
         # The weights are not saved: other steps may update them before this one's backward.
         ctx.save_for_backward(indices, offsets, factors, blocks, wanted)
         ctx.step, ctx.is_training = step, is_training
-        batch = step.batch(indices, offsets, factors, blocks, step.tensors["warning"], is_training)
+        warning = step.tensors["warning"]
+        if torch.compiler.is_compiling() and not step.counts_repairs:
+            # A graph that writes to none of its inputs is faster, and can be recomputed.
+            warning = torch.empty_like(warning)
+        batch = step.batch(indices, offsets, factors, blocks, warning, is_training)
         return step.source.read(batch, partial(step._look_up, output, size))
 
     @staticmethod

@@ -6,6 +6,7 @@ import random
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from fbgemm_gpu._core import compiled as compiled_steps
 from fbgemm_gpu.split_embedding_configs import SparseType
@@ -241,6 +242,22 @@ def test_backward_passes_may_lag_behind(backend):
         for output in outputs[:2]:  # the third makes no update
             output.backward(gradient_for(output))
     assert contents(module) == contents(eager)
+
+
+@pytest.mark.parametrize("options", [adam("ADAM"), CONFIGURATIONS["global_decay"]])
+def test_recomputed_and_frozen_modules_train_as_eager_ones(options, backend):
+    eager, module = twins(**options)
+
+    def loss(*batch):
+        return checkpoint(lambda *own: module(*own).square().sum(), *batch, use_reentrant=False)
+
+    compiled = torch.compile(loss, dynamic=True, backend=backend)
+    for is_trained in True, True, False, True, True:
+        batch = request(eager, weighted=True).with_gradient()
+        batch(eager.requires_grad_(is_trained)).square().sum().backward()
+        module.requires_grad_(is_trained)
+        compiled(*arguments(batch)).backward()
+        torch.testing.assert_close(module.state_dict(), eager.state_dict())
 
 
 def test_a_compiled_step_without_gradients_changes_no_table(backend):

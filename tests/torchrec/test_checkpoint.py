@@ -77,3 +77,19 @@ def test_resumes_exactly(tmp_path, tables, optimizer, sharding):
 def test_resumes_under_another_sharding(tmp_path, tables, optimizer, saved_as, resumed_as):
     # The loaded weights are exact. Later steps add in another order.
     torch.testing.assert_close(*both_endings(tmp_path, tables, optimizer, saved_as, resumed_as))
+
+
+@on_two_ranks
+def test_the_step_is_left_out_to_load_into_another_number_of_shards(tmp_path):
+    """The manual's recipe, which also opens the checkpoints of format 1, as they have no step."""
+    first = Sharded(Model(pooled_tables()), "table_wise", *ADAM)
+    train(first, range(SAVED_AFTER))
+    checkpoint.save(state_of(first), checkpoint_id=tmp_path)
+    resumed = Sharded(Model(pooled_tables()), "row_wise", *ADAM)
+    state = state_of(resumed)
+    for entries in state["optimizer"]["state"].values():
+        for key in [key for key in entries if key.endswith((".iter", "_seed", "_count"))]:
+            del entries[key]
+    checkpoint.load(state, checkpoint_id=tmp_path)
+    resumed.model.fused_optimizer.set_optimizer_step(SAVED_AFTER)
+    torch.testing.assert_close(train(resumed, [SAVED_AFTER]), train(first, [SAVED_AFTER]))

@@ -354,7 +354,10 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizerControls, CacheViews, Train
             value = nn.Parameter(value, requires_grad=self._parameters[name].requires_grad)  # type: ignore[union-attr]
         super().__setattr__(name, value)
         if is_flat and type(value) in (Tensor, nn.Parameter):
+            # TorchRec reads the old precision after it has assigned the new weights.
+            precision = self.weights_precision
             self._restore_derived(was_meta=False)
+            self.weights_precision = precision
         elif is_built and name in _OPTIONS:
             self._assemble()
 
@@ -653,7 +656,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizerControls, CacheViews, Train
         at_once(*calls)
 
     def _rounds_at_random(self) -> bool:
-        is_narrow = self.weights_precision not in (SparseType.FP32, SparseType.INT8)
+        is_narrow = self._own_weights().dtype not in (torch.float32, torch.uint8)
         return is_narrow and self._is_fused and bool(self.stochastic_rounding)
 
     def _flats(self) -> FlatBuffers:
@@ -674,7 +677,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizerControls, CacheViews, Train
                 values = by_feature(getattr(self, f"{name}_physical_{field}"))
                 descriptions[f"{name}_{field}"] = torch.tensor(values, dtype=dtype, device="cpu")
         dtype = self._own_weights().dtype
-        cached = torch.float16 if self.weights_precision == SparseType.NFP8 else dtype
+        cached = torch.float16 if dtype.is_floating_point and dtype.itemsize == 1 else dtype
         return super()._descriptions() | descriptions | self._cache_descriptions(cached)
 
     def _restore_derived(self, was_meta: bool) -> None:
