@@ -22,8 +22,9 @@ set_source_files_properties(fbgemm_gpu/csrc/probes.cpp PROPERTIES INCLUDE_DIRECT
                             ${PROJECT_SOURCE_DIR}/fbgemm_cpu/src)
 fbgemm_precompile(fbgemm_ops <torch/csrc/stable/library.h> <torch/csrc/stable/tensor.h>)
 fbgemm_join_folders(fbgemm_ops ${bindings})
-# Those that include stable/ops.h stay apart, as its `contiguous` would make ours ambiguous.
-list(FILTER bindings INCLUDE REGEX "/(binding|jagged_math|pooled|rowmap|sparse_bucketize).cpp$")
+# Those that include stable/ops.h stay apart, as its `contiguous` would make ours ambiguous. So do
+# those that share operands.h with them.
+list(FILTER bindings INCLUDE REGEX "/(binding|interaction|jagged_math|pooled|rowmap|sparse_bucketize).cpp$")
 set_source_files_properties(${bindings} PROPERTIES UNITY_GROUP with_torch_operators)
 # Bindings hold no loops, and -O1 halves their build time.
 target_compile_options(fbgemm_ops PRIVATE -O1)

@@ -1,1 +1,5 @@
 """Embedding modules for models written in plain PyTorch."""
+
+from fbgemm_gpu.nn._fuse import fuse
+
+__all__ = ["fuse"]

@@ -1,0 +1,96 @@
+// One sample at a time, so that its vectors and their products never leave the first-level cache.
+#include <vector>
+
+#include "fbgemm_cpu/error.h"
+#include "fbgemm_cpu/interaction.h"
+#include "interaction/rows.h"
+#include "runtime/parallel.h"
+
+namespace fbgemm_cpu {
+namespace {
+
+// Where a pair's product lies in the V × V matrix, and where its mirror image does.
+struct Places {
+  int32_t own, mirrored;
+};
+
+std::vector<Places> places_of(Integers pairs, int64_t count) {
+  require(count < 1 << 15, "a sample has ", count, " vectors, but the limit is 32767");
+  std::vector<Places> places(pairs.size);
+  for (int64_t i = 0; i < pairs.size; ++i) {
+    const int64_t pair = pairs[i];
+    require(0 <= pair && pair < count * count, "pairs[", i, "] is ", pair, ", outside [0, ",
+            count * count, ")");
+    places[i] = {int32_t(pair), int32_t(pair % count * count + pair / count)};
+  }
+  return places;
+}
+
+// Also asks for the next sample, since the processor's prefetcher stops during the arithmetic.
+template <class Real>
+void read_vectors(const Vectors& vectors, int64_t sample, Real* to) {
+  read_run(vectors.dense.row_range(sample, 1), to);
+  const View row = vectors.features.row_range(sample, 1);
+  read_run(row, to + vectors.dense.columns);
+  if (sample + 1 == vectors.features.rows) return;
+  const int64_t bytes = row.columns * size_of(row.type);
+  for (int64_t i = 0; i < bytes; i += 64) {
+    __builtin_prefetch(static_cast<const char*>(row.data) + bytes + i, 0, 2);
+  }
+}
+
+int64_t cost_of(const Vectors& vectors) {
+  return vectors.count * vectors.dim * (4 + vectors.count / 8);
+}
+
+}  // namespace
+
+void dot_interaction(const Vectors& vectors, Integers pairs, View output) {
+  const int64_t count = vectors.count, dim = vectors.dim, kept = vectors.dense.columns;
+  const std::vector<Places> places = places_of(pairs, count);
+  with_arithmetic_of(output.type, [&]<class Real>(Real) {
+    parallel_ranges(output.rows, cost_of(vectors), [&](int64_t begin, int64_t end) {
+      const Scratch<Real> stacked(count * dim), products(count * count), results(output.columns);
+      const View all = {stacked.data(), kTypeOf<Real>, count, dim};
+      for (int64_t sample = begin; sample < end; ++sample) {
+        read_vectors(vectors, sample, stacked.data());
+        multiply(all, all.transposed(), {products.data(), kTypeOf<Real>, count, count});
+        Real* next = std::copy_n(stacked.data(), kept, results.data());
+        for (const Places pair : places) *next++ = products[pair.own];
+        write_run(results.data(), output.row_range(sample, 1));
+      }
+    });
+  });
+}
+
+void dot_interaction_backward(View grad_output, const Vectors& vectors, Integers pairs,
+                              const Vectors& grads) {
+  const int64_t count = vectors.count, dim = vectors.dim, kept = vectors.dense.columns;
+  const std::vector<Places> places = places_of(pairs, count);
+  with_arithmetic_of(grad_output.type, [&]<class Real>(Real) {
+    parallel_ranges(grad_output.rows, cost_of(vectors), [&](int64_t begin, int64_t end) {
+      const Scratch<Real> stacked(count * dim), sums(count * dim), factors(count * count);
+      const Scratch<Real> spare(grad_output.columns);
+      for (int64_t sample = begin; sample < end; ++sample) {
+        read_vectors(vectors, sample, stacked.data());
+        const Real* given = widened_run(grad_output.row_range(sample, 1), spare.data());
+        // A pair's gradient reaches both of its vectors, so one symmetric matrix serves for both.
+        std::fill_n(factors.data(), count * count, Real{});
+        const Real* next = given + kept;
+        for (const Places pair : places) {
+          const Real term = *next++;
+          factors[pair.own] += term;
+          factors[pair.mirrored] += term;
+        }
+        multiply({factors.data(), kTypeOf<Real>, count, count},
+                 {stacked.data(), kTypeOf<Real>, count, dim},
+                 {sums.data(), kTypeOf<Real>, count, dim});
+        for (int64_t i = 0; i < kept; ++i) sums[i] += given[i];
+        write_run(sums.data(), grads.dense.row_range(sample, 1));
+        write_run(sums.data() + kept, grads.features.row_range(sample, 1));
+      }
+    });
+  });
+}
+
+}  // namespace fbgemm_cpu
