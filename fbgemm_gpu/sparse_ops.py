@@ -1,4 +1,5 @@
-"""The module that clients import to get the operators' shape functions and gradients.
+"""FBGEMM's import path for the operators' shape functions, which `fbgemm_gpu` has registered."""
 
-Importing `fbgemm_gpu` has registered those already, so it holds no names.
-"""
+from fbgemm_gpu._compat.options.embedding import PoolingMode
+from fbgemm_gpu._compat.options.formats import SparseType
+from fbgemm_gpu._compat.utils.offsets import get_source_mask, repeat_arange

@@ -2,6 +2,7 @@
 
 from fbgemm_gpu._compat.options.embedding import EmbeddingLocation, SplitState
 from fbgemm_gpu._compat.options.formats import (
+    ELEMENT_SIZE,
     FP8QuantizationConfig,
     QuantizationConfig,
     SparseType,

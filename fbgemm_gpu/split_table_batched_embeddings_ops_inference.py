@@ -4,6 +4,8 @@ from fbgemm_gpu._compat.feature_gates import FeatureGate, FeatureGateName
 from fbgemm_gpu._compat.inference.module import IntNBitTableBatchedEmbeddingBagsCodegen
 from fbgemm_gpu._compat.inference.rows import (
     align_to_cacheline,
+    inputs_to_device,
+    nbit_construct_split_state,
     random_quant_scaled_tensor,
     rounded_row_size_in_bytes,
     unpadded_row_size_in_bytes,
@@ -18,6 +20,7 @@ from fbgemm_gpu._compat.options.embedding import (
     PoolingMode,
     RecordCacheMetrics,
     SplitState,
+    get_bounds_check_version_for_platform,
     get_new_embedding_location,
     round_up,
     tensor_to_device,

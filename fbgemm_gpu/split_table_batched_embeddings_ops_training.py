@@ -27,6 +27,7 @@ from fbgemm_gpu._compat.options.embedding import (
     RecordCacheMetrics,
     SplitState,
     get_available_compute_device,
+    get_bounds_check_version_for_platform,
 )
 from fbgemm_gpu._compat.options.formats import SparseType
 from fbgemm_gpu._compat.options.optimizer import (
@@ -46,7 +47,8 @@ from fbgemm_gpu._compat.options.optimizer import (
 )
 from fbgemm_gpu._compat.options.optimizer_types import OptimType
 from fbgemm_gpu._compat.placement import construct_split_state
+from fbgemm_gpu._compat.training.buffers import apply_split_helper
 from fbgemm_gpu._compat.training.module import RESParams, SplitTableBatchedEmbeddingBagsCodegen
 from fbgemm_gpu._compat.utils.loader import load_torch_module
-from fbgemm_gpu._compat.variable_batch import generate_vbe_metadata
+from fbgemm_gpu._compat.variable_batch import check_allocated_vbe_output, generate_vbe_metadata
 from fbgemm_gpu._compat.writeback import compute_writeback_indices_dispatch, writeback_gradient

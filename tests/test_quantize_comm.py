@@ -62,6 +62,15 @@ def test_conversions_are_traceable_without_a_codec(convert):
     assert torch.compile(convert, backend="eager", fullgraph=True)(x).equal(convert(x))
 
 
+@pytest.mark.parametrize("setting, expected", [("1", (16, 6)), ("0", (10, 0)), ("", (10, 0))])
+def test_scaled_fp8_pads_when_torchrec_does(setting, expected, monkeypatch):
+    monkeypatch.setenv("TORCHREC_ENABLE_FP8_ROWWISE_PADDING", setting)
+    codec, rows = QuantizedCommCodec(SparseType.FP8, row_dim=8), torch.ones(3, 10)
+    assert codec.padded_size(rows, [10, 8], 0, context := codec.create_context()) == expected
+    assert context.padded_dim_sum_per_rank == ([16, 8] if setting == "1" else None)
+    assert QuantizedCommCodec(SparseType.FP8).padded_size(rows, [10, 8], 0, None) == (10, 0)
+
+
 def test_mx4_pads_each_rank_to_whole_groups():
     codec = QuantizedCommCodec(SparseType.MX4, output_dtype=SparseType.BF16)
     context, x = codec.create_context(), torch.ones(3, 40)

@@ -28,6 +28,7 @@ class SplitEmbInferenceConverter:
     Args:
         quantize_type: the format of the new tables.
         pruning_ratio: the share of each table's rows to drop, those of least norm; or None.
+            Rows that tie with the last one kept are kept too.
         use_array_for_index_remapping: False maps pruned indices by a hash table.
         quantization_config: the exponent's width and bias, for FP8.
     """
@@ -81,8 +82,10 @@ class SplitEmbInferenceConverter:
         if kept == len(table):
             return None
         norms = torch.cat([_values_of(rows).norm(dim=1) for rows in row_chunks(table)])
-        is_kept = torch.zeros_like(norms, dtype=torch.bool)
-        is_kept[norms.argsort(descending=True, stable=True)[:kept]] = True
+        # Which of several equal rows went would be arbitrary, so those that tie all stay.
+        is_kept = norms.new_zeros(len(norms), dtype=torch.bool)
+        if kept:
+            is_kept = ~(norms < norms.nan_to_num(math.inf).topk(kept).values[-1])
         return torch.where(is_kept, is_kept.cumsum(0) - 1, -1)
 
     def _fp8_config(self) -> FP8QuantizationConfig:

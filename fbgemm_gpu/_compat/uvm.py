@@ -1,4 +1,4 @@
-"""FBGEMM's import path for hints about unified memory."""
+"""Hints about unified memory."""
 
 import enum
 

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from fbgemm_gpu._compat.options.embedding import PoolingMode
-from fbgemm_gpu._core.errors import UsageError
+from fbgemm_gpu._compat.options.formats import sparse_type_int_to_dtype
+from fbgemm_gpu._core.errors import UsageError, ensure
 from fbgemm_gpu.ops._checks import InputError
 from fbgemm_gpu.ops.tbe.blocks import check_ranks, check_sizes, packed_starts
 
@@ -54,4 +55,26 @@ def generate_vbe_metadata(
         starts[-1],
         vbe_output,
         vbe_output_offsets,
+    )
+
+
+def check_allocated_vbe_output(
+    output_dtype: int,
+    batch_size_per_feature_per_rank: BatchSizes | None,
+    vbe_output: Tensor | None = None,
+    vbe_output_offsets: Tensor | None = None,
+) -> None:
+    """Raises unless the two tensors can take the output of a batch of these sizes."""
+    sizes, output, starts = batch_size_per_feature_per_rank, vbe_output, vbe_output_offsets
+    if not sizes or output is None or starts is None:
+        raise UsageError("vbe_output, vbe_output_offsets and the batch sizes need one another")
+    dtype, shape = sparse_type_int_to_dtype(output_dtype), [len(sizes[0]), len(sizes)]
+    ensure(
+        (output.dim(), output.dtype, output.is_contiguous()) == (1, dtype, True),
+        f"vbe_output must be 1-D contiguous {dtype}, not {list(output.shape)} {output.dtype}",
+    )
+    ensure(
+        (list(starts.shape), starts.device, starts.is_contiguous()) == (shape, output.device, True),
+        f"vbe_output_offsets must be contiguous {shape} on {output.device}, not "
+        f"{list(starts.shape)} on {starts.device}",
     )

@@ -33,6 +33,10 @@ def _even_features(offsets: Tensor, features: int) -> Tensor:
     return torch.arange(features, device=offsets.device).repeat_interleave(bags // features)
 
 
+def _only_rows(tensor: Tensor, rows: Tensor) -> Tensor:
+    return torch.zeros_like(tensor).index_copy_(0, rows.long(), tensor[rows])
+
+
 def only_first_gradients(
     heights: list[int], first_only: bool, batch: Batch, gradient: Tensor
 ) -> tuple[Batch, Tensor]:
@@ -55,15 +59,17 @@ def only_first_gradients(
         kept = features[bags] == 0
         return batch, writeback_apply_mask(gradient, bags[kept] if is_pooled else positions[kept])
     if not is_pooled:
-        return batch, writeback_apply_mask(gradient, positions)
+        return batch, _only_rows(gradient, positions)
     factors = batch.per_sample_weights
     factors = torch.ones_like(rows, dtype=torch.float32) if factors is None else factors.detach()
-    return batch._replace(per_sample_weights=writeback_apply_mask(factors, positions)), gradient
+    return batch._replace(per_sample_weights=_only_rows(factors, positions)), gradient
 
 
 def _checked_first_lookups(
     indices: Tensor, offsets: Tensor, features: int
 ) -> tuple[Tensor, Tensor]:
+    if not indices.numel():
+        return indices.long().flatten(), indices.long().flatten()
     check_offsets(offsets, "offsets", indices.numel(), "indices")
     return _first_lookups(indices, offsets.long(), _even_features(offsets, features))
 
@@ -109,9 +115,12 @@ def _tensor_of(grad: Gradient) -> Tensor:
 
 
 def writeback_apply_mask(grad: Gradient, keep_indices: Tensor) -> Tensor:
-    """A copy of the gradient, or of the first in a hook's tuple, with all other rows zeroed."""
+    """A copy of the gradient, or of the first in a hook's tuple, with all other rows zeroed.
+
+    With no rows to keep, nothing was looked up, and the gradient passes as it is.
+    """
     gradient = _tensor_of(grad)
-    return torch.zeros_like(gradient).index_copy_(0, keep_indices.long(), gradient[keep_indices])
+    return _only_rows(gradient, keep_indices) if keep_indices.numel() else gradient
 
 
 def writeback_gradient(

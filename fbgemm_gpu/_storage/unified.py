@@ -21,10 +21,16 @@ def unified_zeros(
     if options is None or not gpu.is_gpu(device):
         return zeros(sum(sizes), dtype, device)
     flat = gpu.shared_empty(sum(sizes), dtype, device, options["is_host_mapped"], True)
-    for table, is_on_device in zip(flat.split(sizes), options["on_device"], strict=True):
-        if is_on_device:
-            gpu.prefer(table, gpu.number_of(device))
+    prefer_gpu(flat, sizes, options)
     return flat.zero_()
+
+
+def prefer_gpu(flat: Tensor, sizes: list[int], options: dict[str, Any] | None) -> None:
+    """Advises the pages of the tables that asked for DEVICE."""
+    if options and gpu.is_gpu(flat.device):
+        for table, is_on_device in zip(flat.split(sizes), options["on_device"], strict=True):
+            if is_on_device:
+                gpu.prefer(table, gpu.number_of(flat.device))
 
 
 def converted(

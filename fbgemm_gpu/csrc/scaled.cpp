@@ -159,6 +159,12 @@ Tensor tensorwise(const Tensor& xq, const Tensor& wq, double scale, bool /*use_f
   return Fp8Call(xq, wq, false).run({{scales, 1}, 0, 0}, {{scales + 1, 1}, 0, 0});
 }
 
+Tensor tensor_scaled(const Tensor& xq, const Tensor& wq, const Tensor& scale, bool fast) {
+  require(scale.scalar_type() == ScalarType::Float && scale.numel() == 1,
+          "scale must be one torch.float32, not shape ", shape_text(scale));
+  return tensorwise(xq, wq, *data<float>(contiguous(scale)), fast);
+}
+
 Tensor blockwise(const Tensor& xq, const Tensor& wq, const Tensor& x_scale, const Tensor& w_scale,
                  int64_t block_m, int64_t block_n, int64_t block_k) {
   require(std::min({block_m, block_n, block_k}) > 0,
@@ -190,6 +196,7 @@ STABLE_TORCH_LIBRARY_IMPL(fbgemm, CPU, m) {
   bind<"_quantize_scaled_fp8", quantize_scaled_fp8>(m);
   bind<"f8f8bf16_rowwise", rowwise<false>>(m);
   bind<"f8f8bf16_rowwise_batched", rowwise_batched>(m);
+  bind<"f8f8bf16", tensor_scaled>(m);
   bind<"f8f8bf16_tensorwise", tensorwise>(m);
   bind<"f8f8bf16_blockwise", blockwise>(m);
 }

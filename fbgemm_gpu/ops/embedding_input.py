@@ -62,7 +62,8 @@ def generate_vbe_metadata(
     B_offsets, D_offsets: [T + 1]; B_offsets_rank_per_feature: [T, R + 1];
     output_offsets_feature_rank: [R·T + 1], the start of each (rank, feature) block, for which
     ``vbe_output_offsets`` [R, T] may stand in. With ``nobag``, a positive ``D`` is the width of all
-    rows. Returns int64 and int32 [total_B]; a tag is ``feature << info_B_num_bits | sample``.
+    rows. A caller that wants only the tags may fill D_offsets with -1. Returns int64 and int32
+    [total_B]; a tag is ``feature << info_B_num_bits | sample``.
 
     >>> bags, columns = torch.tensor([[0, 3], [0, 4]])
     >>> ranks, blocks = torch.tensor([[0, 1, 3]]), torch.tensor([0, 4, 12])
@@ -87,7 +88,9 @@ def generate_vbe_metadata(
         f"each row of {name} must rise from 0 to its feature's batch size",
     )
     starts = flat_integers(output_offsets_feature_rank, "output_offsets_feature_rank")
-    widths = check_offsets(D_offsets, "D_offsets").diff()
+    widths = flat_integers(D_offsets, "D_offsets").diff()
+    if not (D_offsets == -1).all():
+        check_offsets(D_offsets, "D_offsets")
     require(
         len(starts) == ranks * features + 1 and D_offsets.numel() == features + 1,
         f"output_offsets_feature_rank and D_offsets must have {ranks * features + 1} and "

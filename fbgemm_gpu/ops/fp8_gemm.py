@@ -254,6 +254,18 @@ def f8f8bf16_tensorwise(
     return _empty_product(XQ, WQ).copy_(XQ.float() @ WQ.float().T * scale)
 
 
+@without_derivative
+@operator("f8f8bf16(Tensor XQ, Tensor WQ, Tensor scale, bool use_fast_accum=True) -> Tensor")
+def f8f8bf16(XQ: Tensor, WQ: Tensor, scale: Tensor, use_fast_accum: bool = True) -> Tensor:
+    """``f8f8bf16_tensorwise`` with the scale in an FP32 tensor of one element.
+
+    >>> ones = torch.ones(1, 3).to(torch.float8_e4m3fn)
+    >>> ops.f8f8bf16(ones, ones, torch.tensor(0.5))
+    tensor([[1.5000]], dtype=torch.bfloat16)
+    """
+    return f8f8bf16_tensorwise(XQ, WQ, _number(scale, "scale", torch.float32))
+
+
 def _block_scaled(codes: Tensor, scale: Tensor, name: str, height: int, width: int) -> Tensor:
     rows, columns = _rows(codes), codes.shape[-1]
     grid, given = [-(-rows // height), -(-columns // width)], list(scale.shape)
@@ -295,6 +307,6 @@ def f8f8bf16_blockwise(
     return result.copy_(x @ _block_scaled(WQ, w_scale, "w_scale", block_n, block_k).T)
 
 
-@shape_of(f8f8bf16_rowwise, f8f8bf16_tensorwise, f8f8bf16_blockwise)
+@shape_of(f8f8bf16, f8f8bf16_rowwise, f8f8bf16_tensorwise, f8f8bf16_blockwise)
 def _(XQ: Tensor, WQ: Tensor, *options: object) -> Tensor:
     return _empty_product(XQ, WQ)

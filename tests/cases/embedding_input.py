@@ -25,6 +25,8 @@ def _():
             offsets_of(widths).int(),
         )
         yield Case(*layout, -1, False, longest, 26, total)
+        unused = torch.full((features + 1,), -1, dtype=torch.int32)
+        yield Case(*layout[:3], unused, -1, False, longest, 26, total)
         yield Case(*layout, -1, False, longest, 26, total, torch.randperm(total))
         yield Case(*layout, 8, True, longest, 26, total, peer="its CPU kernel ignores D")
         blocks = torch.randint(10**6, (ranks, features))

@@ -69,6 +69,12 @@ def _():
         yield Case(codes(m, k, dtype=E5M2), codes(n, k), 0.3, terms=1, peer=GPU_ONLY)
 
 
+@cases("f8f8bf16")
+def _():
+    for m, n, k in SHAPES:
+        yield Case(codes(m, k), codes(n, k), scales(1, 1), terms=1, peer=GPU_ONLY)
+
+
 @cases("f8f8bf16_blockwise")
 def _():
     for m, n, k in SHAPES:

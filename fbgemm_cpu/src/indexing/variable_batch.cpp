@@ -8,7 +8,9 @@ void locate_bags(const VariableBatch& batch, int64_t bags, int64_t sample_bits, 
                  int32_t* tags) {
   const int64_t features = check_table_offsets(batch.bag_offsets, "B_offsets", bags);
   require_span(batch.bag_offsets, "B_offsets", bags);
-  check_table_offsets(batch.column_offsets, "D_offsets", INT64_MAX);
+  bool has_columns = false;
+  for (int64_t t = 0; t <= features; ++t) has_columns |= batch.column_offsets[t] != -1;
+  if (has_columns) check_table_offsets(batch.column_offsets, "D_offsets", INT64_MAX);
   require(sample_bits >= 0 && sample_bits <= 32, "info_B_num_bits is ", sample_bits,
           ", outside [0, 33)");
   const int64_t bytes = features > 0 ? bags / features * 12 : 0;

@@ -1,10 +1,18 @@
-"""The sizes of an inference module's rows."""
+"""The sizes of an inference module's rows, and FBGEMM's helpers for it."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fbgemm_gpu._compat.options.embedding import DEFAULT_SCALE_BIAS_SIZE_IN_BYTES, round_up
+from fbgemm_gpu._compat.options.embedding import (
+    DEFAULT_SCALE_BIAS_SIZE_IN_BYTES,
+    EmbeddingLocation,
+    SplitState,
+    round_up,
+)
 from fbgemm_gpu._compat.options.formats import SparseType
+from fbgemm_gpu._compat.placement import construct_split_state
 from fbgemm_gpu._core.errors import ensure
 from fbgemm_gpu.ops.tbe._layout import DTYPES, row_bytes
 
@@ -52,3 +60,32 @@ def random_quant_scaled_tensor(
     if output_tensor is None:
         output_tensor = torch.empty(shape, dtype=torch.uint8, device=device)
     return output_tensor.random_(0, 256)
+
+
+def nbit_construct_split_state(
+    embedding_specs: list[tuple[str, int, int, SparseType, EmbeddingLocation]],
+    cacheable: bool,
+    row_alignment: int,
+    scale_bias_size_in_bytes: int = DEFAULT_SCALE_BIAS_SIZE_IN_BYTES,
+    cacheline_alignment: bool = True,
+) -> SplitState:
+    """Lays the tables' bytes out in the device, host and unified-memory buffers."""
+    flat: list[Any] = []
+    for _, rows, dim, kind, location in embedding_specs:
+        size = rows * rounded_row_size_in_bytes(dim, kind, row_alignment, scale_bias_size_in_bytes)
+        flat.append((align_to_cacheline(size) if cacheline_alignment else size, 1, location, None))
+    return construct_split_state(flat, False, cacheable)
+
+
+def inputs_to_device(
+    indices: Tensor,
+    offsets: Tensor,
+    per_sample_weights: Tensor | None,
+    bounds_check_warning: Tensor,
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The inputs, on the device of `bounds_check_warning` unless that is meta."""
+    if bounds_check_warning.is_meta:
+        return indices, offsets, per_sample_weights
+    device = bounds_check_warning.device
+    factors = None if per_sample_weights is None else per_sample_weights.to(device)
+    return indices.to(device), offsets.to(device), factors

@@ -36,15 +36,19 @@ _WIDEST = {
 
 
 def _bytes_like(source: Tensor, target: Tensor, name: str) -> Tensor:
-    """`source` as the bytes that are to fill `target`. Floats are taken bit for bit."""
-    if source.dtype != torch.uint8 and source.dim() == 2:
+    """`source` as the bytes that are to fill `target`. Floats are taken bit for bit.
+
+    One row serves for all rows, and one byte for all bytes.
+    """
+    if source.dtype != torch.uint8 and source.dim() > 0:
         source = (
             source.detach().contiguous().view(torch.uint8)
             if source.numel()
             else reinterpret(source, torch.uint8)
         )
+    sizes = zip(source.shape[::-1], target.shape[::-1], strict=False)
     ensure(
-        source.shape == target.shape,
+        source.dim() <= 2 and all(size in (1, wanted) for size, wanted in sizes),
         f"{name} has {list(source.shape)} bytes, but must have {list(target.shape)}",
     )
     return source

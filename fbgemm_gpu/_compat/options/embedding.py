@@ -131,6 +131,11 @@ def get_new_embedding_location(device: torch.device, cache_load_factor: float) -
     return EmbeddingLocation.from_device_and_clf(device, cache_load_factor)
 
 
+def get_bounds_check_version_for_platform() -> int:
+    """Which of its two checking kernels FBGEMM would choose. Here they are one."""
+    return 2 if torch.version.hip and torch.cuda.is_available() else 1
+
+
 def get_available_compute_device() -> ComputeDevice:
     return ComputeDevice.get_available()
 

@@ -113,4 +113,7 @@ def sparse_type_int_to_dtype(ty: int) -> torch.dtype:
     return SparseType.from_int(ty).as_dtype()
 
 
+# The bytes of one value, for the types in which it has whole ones.
+ELEMENT_SIZE = {kind: kind.bit_rate() // 8 for kind in SparseType if kind.bit_rate() >= 8}
+
 published_in("fbgemm_gpu.tbe.formats", QuantizationConfig, FP8QuantizationConfig, SparseType)

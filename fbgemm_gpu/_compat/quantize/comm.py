@@ -1,6 +1,7 @@
 """Shrinks the tensors that ranks exchange."""
 
 import logging
+import os
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -19,6 +20,7 @@ MX_GROUP_SIZE_DEFAULT = 32
 
 _logger = logging.getLogger(__name__)
 _T = TypeVar("_T")
+_PADS_FP8 = "TORCHREC_ENABLE_FP8_ROWWISE_PADDING"
 
 # The options that each precision has a use for.
 _OPTIONS = {
@@ -56,7 +58,7 @@ class QuantizationContext:
     rounding_mode: RoundingMode | None = RoundingMode.even
 
     padded_dim_sum_per_rank: list[int] | None = None
-    """Each rank's width in whole MX4 groups, as ``padded_size`` leaves it."""
+    """Each rank's padded width, as ``padded_size`` leaves it."""
 
 
 class QuantizedCommCodec:
@@ -190,13 +192,19 @@ class QuantizedCommCodec:
         my_rank: int,
         qcomm_ctx: QuantizationContext | None,
     ) -> tuple[int, int]:
-        """This rank's width after padding, and the padding. Only MX4 pads, and only matrices."""
+        """This rank's width after padding a matrix to whole runs of one scale, and the padding.
+
+        MX4 pads. Scaled FP8 does if ``TORCHREC_ENABLE_FP8_ROWWISE_PADDING`` is 1.
+        """
         if input_tensor.dim() == 1:
             return input_tensor.shape[0], 0
-        if self._comm_precision != SparseType.MX4:
+        is_mx4 = self._comm_precision == SparseType.MX4
+        is_scaled = self._comm_precision == SparseType.FP8 and self._row_dim > 0
+        if not (is_mx4 or (is_scaled and int(os.environ.get(_PADS_FP8) or 0))):
             return input_tensor.shape[1], 0
-        ctx = none_throws(qcomm_ctx, "MX4 padding needs the result of create_context()")
-        padded = [dim + -dim % ctx.mx_group_size for dim in dim_per_rank]
+        ctx = none_throws(qcomm_ctx, "padding needs the result of create_context()")
+        run = ctx.mx_group_size if is_mx4 else ctx.row_dim
+        padded = [dim + -dim % run for dim in dim_per_rank]
         ctx.padded_dim_sum_per_rank = padded
         return padded[my_rank], padded[my_rank] - dim_per_rank[my_rank]
 

@@ -88,6 +88,29 @@ def mx4_to_fp32(
     return mx4_to_float(tensor, group_size, use_triton, ebits, mbits)
 
 
+def triton_quantize_mx4(
+    a: Tensor,
+    group_size: int = 32,
+    ebits: int = 2,
+    mbits: int = 1,
+    rounding_mode: RoundingMode | int | None = RoundingMode.ceil,
+    stochastic_casting: bool = False,
+) -> Tensor:
+    """:func:`fp32_to_mx4`, with another default rounding."""
+    return fp32_to_mx4(a, group_size, ebits, mbits, rounding_mode, stochastic_casting)
+
+
+def triton_dequantize_mx4(
+    a: Tensor,
+    group_size: int = 32,
+    ebits: int = 2,
+    mbits: int = 1,
+    output_dtype: torch.dtype = torch.float32,
+) -> Tensor:
+    """:func:`mx4_to_float`, to a dtype of PyTorch's."""
+    return mx4_to_float(a, group_size, True, ebits, mbits, SparseType.from_dtype(output_dtype))
+
+
 def py_quantize_mx4(
     a: Tensor,
     group_size: int = 32,

@@ -19,6 +19,7 @@ from fbgemm_gpu._compat.options.formats import SparseType
 from fbgemm_gpu._compat.options.optimizer_types import EmbOptimType
 from fbgemm_gpu._compat.options.storage import BackendType, KVZCHParams
 from fbgemm_gpu._compat.placement import FLOAT_OUTPUTS, bounds_mode, check_fields
+from fbgemm_gpu._compat.ssd.counters import parse_dram_kv_perf_stats
 from fbgemm_gpu._compat.ssd.key_value import KeyValueState
 from fbgemm_gpu._compat.ssd.pipeline import ASSOC, checked_sets
 from fbgemm_gpu._compat.ssd.step import Lines
@@ -73,6 +74,8 @@ class SSDTableBatchedEmbeddingBags(OptimizerControls, KeyValueState):
         backend_type: SSD for RocksDB, or DRAM to keep the rows in memory.
         kv_zch_params: makes them key-value tables, which list their rows and can evict some.
     """
+
+    parse_dram_kv_perf_stats = staticmethod(parse_dram_kv_perf_stats)
 
     def __init__(
         self,

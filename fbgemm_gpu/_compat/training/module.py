@@ -125,6 +125,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizerControls, CacheViews, Train
         *("_compiled", "_observers", "_accumulator", "_cache", "_optimizer"),
         *("split_optimizer_states", "get_optimizer_state", "get_optimizer_buffer", "get_states"),
         *("get_learning_rate", "set_learning_rate", "set_optimizer_step", "flush"),
+        *("get_prefetch_passes", "get_table_name_for_logging"),
     )
 
     def __init__(
@@ -534,6 +535,9 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizerControls, CacheViews, Train
             # A backward pass may still be writing the rows that this copies.
             with in_stream(forward_stream, indices.device):
                 self._cache.prefetch(batch)
+
+    get_prefetch_passes = staticmethod(options.prefetch_passes)
+    get_table_name_for_logging = staticmethod(options.name_for_logging)
 
     def flush(self) -> None:
         """Does nothing: the tables are always current."""

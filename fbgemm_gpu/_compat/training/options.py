@@ -14,6 +14,7 @@ from fbgemm_gpu._compat.options.formats import SparseType
 from fbgemm_gpu._compat.options.optimizer_types import EmbOptimType
 from fbgemm_gpu._compat.placement import FLOAT_OUTPUTS, common_location, device_of
 from fbgemm_gpu._core.errors import (
+    UsageError,
     ensure,
     finite_number,
     member_of,
@@ -23,6 +24,10 @@ from fbgemm_gpu._core.errors import (
 from fbgemm_gpu._pickling import published_in
 from fbgemm_gpu.ops.tbe._layout import of_fixed_shape
 from fbgemm_gpu.ops.tbe.averaging import Schedule
+
+
+class _UnsupportedError(UsageError, NotImplementedError):
+    """Where FBGEMM raises the second."""
 
 
 @dataclass
@@ -104,10 +109,10 @@ def schedule_for(
 
 def checked_precision(given: SparseType, kind: EmbOptimType) -> SparseType:
     precision = member_of(SparseType, given, "weights_precision")
-    ensure(
-        precision in (*FLOAT_OUTPUTS, SparseType.NFP8, SparseType.INT8),
-        f"weights_precision must be FP32, FP16, BF16, NFP8 or INT8, not {precision.name}",
-    )
+    if precision not in (*FLOAT_OUTPUTS, SparseType.NFP8, SparseType.INT8):
+        raise _UnsupportedError(
+            f"weights_precision must be FP32, FP16, BF16, NFP8 or INT8, not {precision.name}"
+        )
     ensure(
         kind != EmbOptimType.NONE or precision in FLOAT_OUTPUTS,
         f"optimizer NONE needs a weights_precision of FP32, FP16 or BF16, not {precision.name}",
@@ -138,6 +143,28 @@ def checked_cache(
             for name, value in multipass._asdict().items()
         ]
     return options
+
+
+def prefetch_passes(
+    multipass_prefetch_config: MultiPassPrefetchConfig | None,
+    input_tensor: Tensor,
+    output_tensor: Tensor,
+) -> list[tuple[Tensor, Tensor, int]]:
+    """For each pass of a prefetch: its part of both tensors, and where that starts."""
+    passes, least = multipass_prefetch_config or (1, 0)
+    if not 1 < passes < (count := len(input_tensor)):
+        return [(input_tensor, output_tensor, 0)]
+    size = max(-(-count // passes), least)
+    starts = range(0, count, size)
+    return [(input_tensor[at : at + size], output_tensor[at : at + size], at) for at in starts]
+
+
+def name_for_logging(table_names: list[str] | None) -> str:
+    """One name for a module's tables."""
+    if table_names is None:
+        return "<Unknown>"
+    names = sorted(set(table_names))
+    return names[0] if len(names) == 1 else f"<{len(names)} tables>: {names}"
 
 
 def frozen_flags(given: Iterable[int | str], count: int, names: list[str] | None) -> Tensor | None:

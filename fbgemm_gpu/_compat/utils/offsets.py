@@ -1,4 +1,4 @@
-"""Turns dense indices into the flat indices and offsets that lookups take."""
+"""Makes the flat indices, offsets and masks that lookups and jagged operators take."""
 
 from collections.abc import Callable
 
@@ -25,6 +25,25 @@ def get_table_batched_offsets_from_dense(
         )
     offsets = torch.arange(total_B + 1) * L
     return to_device(merged_indices.contiguous().view(-1), use_cpu), to_device(offsets, use_cpu)
+
+
+def get_offsets_from_dense(indices: Tensor) -> tuple[Tensor, Tensor]:
+    """Flattens [B, L] indices. Returns them, and the [B] offsets that `nn.EmbeddingBag` takes."""
+    bags, length = indices.shape
+    return indices.contiguous().view(-1), torch.arange(bags) * length
+
+
+def get_source_mask(
+    num_sources: Tensor, num_targets: Tensor, output_size: int | None = None
+) -> Tensor:
+    """``torch.ops.fbgemm.get_source_mask``. Without `output_size` it waits for the device."""
+    size = int((num_sources + num_targets).sum()) if output_size is None else output_size
+    return torch.ops.fbgemm.get_source_mask(num_sources, num_targets, size)
+
+
+def repeat_arange(lengths: Tensor) -> Tensor:
+    """``torch.ops.fbgemm.repeat_arange``."""
+    return torch.ops.fbgemm.repeat_arange(lengths)
 
 
 def b_indices(

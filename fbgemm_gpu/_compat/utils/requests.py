@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fbgemm_gpu._compat.utils.devices import to_device
 from fbgemm_gpu._compat.utils.sampling import random_sizes, uniform_bags, zipf_bags
+from fbgemm_gpu._core.errors import UsageError, ensure
 from fbgemm_gpu._pickling import published_in
 from fbgemm_gpu.ops._segments import check_offsets, offsets_of, ranges
 
@@ -32,11 +33,6 @@ class TBERequest:
         return self.indices, self.offsets, self.per_sample_weights, self.Bs_per_feature_per_rank
 
 
-def _require(condition: object, message: str) -> None:
-    if not condition:
-        raise AssertionError(message)
-
-
 def _load(
     both: str | None, indices_file: str | None, offsets_file: str | None
 ) -> tuple[Tensor, Tensor]:
@@ -48,12 +44,12 @@ def _load(
             torch.load(indices_file, "cpu", weights_only=True),
             torch.load(offsets_file, "cpu", weights_only=True),
         )
-    raise AssertionError("give either requests_data_file, or both indices_file and offsets_file")
+    raise UsageError("give either requests_data_file, or both indices_file and offsets_file")
 
 
 def _select_tables(indices: Tensor, offsets: Tensor, B: int, tables: str) -> tuple[Tensor, Tensor]:
     chosen, stored = [int(table) for table in tables.split(",")], (len(offsets) - 1) // max(B, 1)
-    _require(
+    ensure(
         all(0 <= table < stored for table in chosen),
         f"tables is {tables!r}, but the file holds {stored} tables of B={B} bags",
     )
@@ -64,20 +60,20 @@ def _select_tables(indices: Tensor, offsets: Tensor, B: int, tables: str) -> tup
 
 def _check_recording(indices: Tensor, offsets: Tensor, B: int, T: int, L: int, E: int) -> None:
     bags, size = len(offsets) - 1, len(indices)
-    _require(bags == T * B, f"the file holds {bags} bags, but T·B is {T * B}")
+    ensure(bags == T * B, f"the file holds {bags} bags, but T·B is {T * B}")
     if size:
-        _require(
+        ensure(
             L in (size // bags, size // B),
             f"L is {L}, but the file has {size // bags} indices a bag and {size // B} a sample",
         )
-        _require(indices.max() < E, f"the file holds index {int(indices.max())}, but E is {E}")
+        ensure(indices.max() < E, f"the file holds index {int(indices.max())}, but E is {E}")
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype | None, name: str) -> Tensor:
     if dtype is None:
         return tensor
     largest = int(tensor.max()) if len(tensor) else 0
-    _require(largest <= torch.iinfo(dtype).max, f"{name}={dtype} cannot hold {largest}")
+    ensure(largest <= torch.iinfo(dtype).max, f"{name}={dtype} cannot hold {largest}")
     return tensor.to(dtype)
 
 
@@ -157,14 +153,14 @@ def generate_requests(
         return [request(indices, offsets) for _ in range(iters)]
 
     heights, sizes = Es or [E] * T, Ls or [L] * T
-    _require(tables is None, "tables selects from a file, but none is given")
-    _require(len(heights) == len(sizes) == T, f"Es and Ls must have T={T} entries")
-    _require(0 <= reuse <= 1, f"reuse must be 0 to 1, not {reuse}")
+    ensure(tables is None, "tables selects from a file, but none is given")
+    ensure(len(heights) == len(sizes) == T, f"Es and Ls must have T={T} entries")
+    ensure(0 <= reuse <= 1, f"reuse must be 0 to 1, not {reuse}")
     if index_dtype is None and max(heights, default=0) <= 2**31:
         index_dtype = torch.int32
     bags = [B] * T
     if sigma_B is not None:
-        _require(vbe_num_ranks, "sigma_B needs vbe_num_ranks")
+        ensure(vbe_num_ranks, "sigma_B needs vbe_num_ranks")
         shape = (T, vbe_num_ranks or 0)
         batch_sizes = random_sizes(rng, shape, B, sigma_B, batch_size_dist, "B").clip(min=1)
         bags = batch_sizes.sum(1).tolist()
@@ -197,6 +193,54 @@ def generate_requests(
         latest = [draw(table, latest[table] if latest else None) for table in range(T)]
         requests.append(request(torch.cat([pruned(drawn) for drawn in latest]), offsets.clone()))
     return requests
+
+
+def generate_requests_for_grouped_tables(
+    iters: int,
+    B: int | list[int],
+    T: int,
+    L: int,
+    E: int,
+    *,
+    Ls: list[int],
+    feature_table_map: list[int],
+    Es: list[int],
+    alpha: float = 1.0,
+    weighted: bool = False,
+) -> list[TBERequest]:
+    """As `generate_requests`, for features that share ``T`` tables of ``Es`` rows.
+
+    ``Ls``, and ``B`` if it is a list, have an entry for each feature. ``L`` and ``E`` are the
+    largest of ``Ls`` and ``Es``.
+    """
+    features = len(feature_table_map)
+    Bs = [B] * features if isinstance(B, int) else B
+    ensure(len(Es) == T > 0, f"Es must have T={T} entries, and at least 1, not {len(Es)}")
+    ensure(
+        set(feature_table_map) == set(range(T)),
+        f"feature_table_map must name each of the {T} tables and no other, not {feature_table_map}",
+    )
+    ensure(len(Ls) == len(Bs) == features, f"Ls and B must have {features} entries, one a feature")
+    ensure(
+        min(iters, *Bs, *Es) > 0 <= min(Ls), "iters, B and Es must be positive, and Ls from 0 up"
+    )
+    ensure(
+        (max(Ls), max(Es)) == (L, E), f"L and E must be {max(Ls)} and {max(Es)}, not {L} and {E}"
+    )
+    by_feature = [
+        generate_requests(iters, bags, 1, size, Es[table], alpha=alpha, weighted=weighted)
+        for bags, size, table in zip(Bs, Ls, feature_table_map, strict=True)
+    ]
+    offsets = offsets_of(torch.tensor(Ls).repeat_interleave(torch.tensor(Bs)))
+    return [
+        TBERequest(
+            torch.cat([part.indices for part in parts]),
+            to_device(offsets.clone(), use_cpu=False),
+            torch.cat([part.per_sample_weights for part in parts]) if weighted else None,
+            None if isinstance(B, int) else [[bags] for bags in Bs],
+        )
+        for parts in zip(*by_feature, strict=True)
+    ]
 
 
 published_in("fbgemm_gpu.tbe.utils.requests", TBERequest)

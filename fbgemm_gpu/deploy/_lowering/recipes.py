@@ -38,7 +38,7 @@ def recipe_for(node: Any, graph: Graph) -> Recipe:
         return _embedding_bag(node, graph)
     if name in ("lookup", "_rowmap_lookup"):
         return _tables(node, graph)
-    if name in ("jagged_to_padded_dense", "jagged_2d_to_dense"):
+    if name in ("jagged_to_padded_dense", "jagged_to_padded_dense_forward", "jagged_2d_to_dense"):
         return _padded_sequence(node, graph)
     if part := part_of(node, "lengths"):
         lengths, features = part.args[2:4]

@@ -98,6 +98,14 @@ def _(values: Tensor, offsets: list[Tensor], max_lengths: list[int], padding: fl
     return values.new_empty(_padded_shape(values, offsets, max_lengths))
 
 
+# Back ends that were written for FBGEMM's graphs look for the second name. Only compilers read
+# these kernels, so an eager call stays one step.
+for _key in ("AutogradCPU", "AutogradCUDA", "AutogradMeta"):
+    ops.jagged_to_padded_dense.default.py_impl(getattr(torch.DispatchKey, _key))(
+        ops.jagged_to_padded_dense_forward.default
+    )
+
+
 @operator(
     "jagged_1d_to_dense(Tensor values, Tensor offsets, SymInt max_sequence_length, "
     "int padding_value) -> Tensor"

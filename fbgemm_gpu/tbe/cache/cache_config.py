@@ -8,3 +8,4 @@ from fbgemm_gpu._compat.options.cache import (
     UVMCacheStatsIndex,
     construct_cache_state,
 )
+from fbgemm_gpu._compat.options.embedding import EmbeddingLocation

@@ -11,6 +11,7 @@ from fbgemm_gpu._compat.options.embedding import (
     PoolingMode,
     RecordCacheMetrics,
     SplitState,
+    get_bounds_check_version_for_platform,
     round_up,
     tensor_to_device,
 )

@@ -12,6 +12,7 @@ from fbgemm_gpu._compat.options.embedding import (
     RecordCacheMetrics,
     SplitState,
     get_available_compute_device,
+    get_bounds_check_version_for_platform,
     get_new_embedding_location,
     round_up,
     tensor_to_device,

@@ -9,6 +9,8 @@ from fbgemm_gpu._compat.options.storage import (
     KVZCHParams,
     KVZCHTBEConfig,
 )
+from fbgemm_gpu._compat.ssd.counters import DramKvPerfStat
 from fbgemm_gpu._compat.ssd.inference import SSDIntNBitTableBatchedEmbeddingBags
 from fbgemm_gpu._compat.ssd.pipeline import ASSOC
+from fbgemm_gpu._compat.ssd.serving import TurboSSDInferenceModule
 from fbgemm_gpu._compat.ssd.training import SSDTableBatchedEmbeddingBags

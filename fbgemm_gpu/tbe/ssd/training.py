@@ -7,6 +7,7 @@ from fbgemm_gpu._compat.options.embedding import (
     EmbeddingLocation,
     PoolingMode,
     SplitState,
+    get_bounds_check_version_for_platform,
 )
 from fbgemm_gpu._compat.options.formats import SparseType
 from fbgemm_gpu._compat.options.optimizer import (
@@ -17,9 +18,11 @@ from fbgemm_gpu._compat.options.optimizer import (
 from fbgemm_gpu._compat.options.optimizer_types import EmbOptimType as OptimType
 from fbgemm_gpu._compat.options.optimizer_types import pad4
 from fbgemm_gpu._compat.options.storage import BackendType, EvictionPolicy, KVZCHParams
+from fbgemm_gpu._compat.ssd.counters import DramKvPerfStat, DramSsdPerfStat
 from fbgemm_gpu._compat.ssd.pipeline import ASSOC
 from fbgemm_gpu._compat.ssd.training import SSDTableBatchedEmbeddingBags
 from fbgemm_gpu._compat.ssd.windows import PartiallyMaterializedTensor
+from fbgemm_gpu._compat.training.buffers import apply_split_helper
 from fbgemm_gpu._compat.training.module import RESParams
 from fbgemm_gpu._compat.utils.unique import get_unique_indices_v2
-from fbgemm_gpu._compat.variable_batch import generate_vbe_metadata
+from fbgemm_gpu._compat.variable_batch import check_allocated_vbe_output, generate_vbe_metadata

@@ -1,0 +1,3 @@
+"""Changes the environment for a while."""
+
+from fbgemm_gpu._compat.utils.environment import updated_env

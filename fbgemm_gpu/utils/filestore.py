@@ -1,0 +1,3 @@
+"""Files under one folder."""
+
+from fbgemm_gpu._compat.utils.file_store import FileStore

@@ -1,0 +1,3 @@
+"""Declares operators."""
+
+from fbgemm_gpu._compat.utils.loader import TorchLibraryFragment
