@@ -50,7 +50,8 @@ _PREVIOUS, _COUNT = (
     {"prev_iter": State("prev_iter", True)},
     {"row_counter": State("row_counter", True)},
 )
-_ROWWISE = ("eps", "weight_decay", "weight_decay_mode", "max_norm")
+_ROWWISE = ("eps", "initial_accumulator_value", "weight_decay", "weight_decay_mode", "max_norm")
+_FTRL = ("ftrl_learning_rate_power", "ftrl_beta", "ftrl_l1_reg", "ftrl_l2_reg")
 _ADAM = ("eps", "weight_decay", "beta1", "beta2")
 
 
@@ -62,7 +63,7 @@ def _adam(rule: Rule, is_rowwise: bool, dtypes: tuple[SparseType, ...] = _NARROW
 OPTIMIZERS = {
     EmbOptimType.EXACT_SGD: Optimizer(Rule.SGD),
     EmbOptimType.EXACT_ADAGRAD: Optimizer(
-        Rule.ADAGRAD, {"momentum1": State("sum", False)}, ("eps",)
+        Rule.ADAGRAD, {"momentum1": State("sum", False)}, _ROWWISE[:2]
     ),
     EmbOptimType.EXACT_ROWWISE_ADAGRAD: Optimizer(Rule.ROWWISE_ADAGRAD, _SUM, _ROWWISE),
     EmbOptimType.EMAINPLACE_ROWWISE_ADAGRAD: Optimizer(Rule.ROWWISE_ADAGRAD, _SUM, _ROWWISE, True),
@@ -79,8 +80,28 @@ OPTIMIZERS = {
     EmbOptimType.LARS_SGD: Optimizer(
         Rule.LARS, {"momentum1": State("momentum", False)}, ("weight_decay", "eta", "momentum")
     ),
+    EmbOptimType.SGD_MOMENTUM: Optimizer(
+        Rule.SGD_MOMENTUM,
+        {"momentum1": State("momentum_buffer", False)},
+        ("weight_decay", "momentum", "nesterov"),
+    ),
+    EmbOptimType.RMSPROP: Optimizer(
+        Rule.RMSPROP, {"momentum1": State("square_avg", False)}, ("eps", "weight_decay", "ema_beta")
+    ),
+    EmbOptimType.ROWWISE_RMSPROP_AR: Optimizer(
+        Rule.ROWWISE_RMSPROP_AR,
+        _SUM | _PREVIOUS,
+        ("eps", "ema_beta", "ar_alpha", "min_shrinkage"),
+        True,
+    ),
+    EmbOptimType.FTRL: Optimizer(
+        Rule.FTRL,
+        {"momentum1": State("accum", False), "momentum2": State("linear", False)},
+        ("initial_accumulator_value", *_FTRL),
+    ),
     EmbOptimType.NONE: Optimizer(None),
 }
+_OPTIONS = {name for optimizer in OPTIMIZERS.values() for name in optimizer.options}
 
 
 class OptimizerArgs(NamedTuple):
@@ -113,6 +134,15 @@ class OptimizerArgs(NamedTuple):
     lower_bound: float = 0.0
     regularization_mode: int = 0
     use_rowwise_bias_correction: bool = False
+    ar_alpha: float = 0.0
+    ema_beta: float = 0.99
+    min_shrinkage: float = 0.1
+    initial_accumulator_value: float = 0.0
+    nesterov: bool = False
+    ftrl_learning_rate_power: float = -0.5
+    ftrl_beta: float = 0.0
+    ftrl_l1_reg: float = 0.0
+    ftrl_l2_reg: float = 0.0
 
     @property
     def gradient_limit(self) -> float | None:
@@ -126,9 +156,12 @@ def settings_of(optimizer: Optimizer, args: OptimizerArgs, start_iter: int) -> S
         for name, value in args._asdict().items()
         if name in Settings._fields
     }
-    for name in ("eps", "max_gradient"):
+    for name in ("eps", "max_gradient", "initial_accumulator_value", "ar_alpha", *_FTRL[1:]):
         ensure(getattr(args, name) >= 0, f"{name} must be 0 or more, not {getattr(args, name)}")
-    for name in {"beta1", "beta2"}.intersection(optimizer.options):
+    power, floor = args.ftrl_learning_rate_power, args.min_shrinkage
+    ensure(power <= 0, f"ftrl_learning_rate_power must be 0 or less, not {power}")
+    ensure(0 <= floor <= 1, f"min_shrinkage must be in [0, 1], not {floor}")
+    for name in {"beta1", "beta2", "ema_beta"}.intersection(optimizer.options):
         ensure(0 <= shared[name] < 1, f"{name} must be in [0, 1), not {shared[name]}")
     decay = args.weight_decay_mode
     if args.regularization_mode == WeightDecayMode.DECOUPLE_GLOBAL:
@@ -216,7 +249,7 @@ def optimizer_for(kind: EmbOptimType, args: OptimizerArgs) -> Optimizer:
         if not is_plain_rowwise:
             return replace(optimizer, options=tuple(set(optimizer.options) - {"weight_decay_mode"}))
         rule = Rule.COUNTER if mode == WeightDecayMode.COUNTER else Rule.COWCLIP
-        return Optimizer(rule, _SUM | _PREVIOUS | _COUNT, _ROWWISE[:3])
+        return Optimizer(rule, _SUM | _PREVIOUS | _COUNT, _ROWWISE[:4])
     return optimizer
 
 
@@ -224,7 +257,7 @@ def warn_of_unread_options(kind: EmbOptimType, optimizer: Optimizer, args: Optim
     defaults, mode = OptimizerArgs(), WeightDecayMode(args.regularization_mode)
     given = args._replace(weight_decay_mode=mode)
     reason = f"with optimizer {kind.name} and weight_decay_mode {mode.name}"
-    unread = {"eta", "momentum", *_ROWWISE, *_ADAM} - set(optimizer.options)
+    unread = _OPTIONS - set(optimizer.options)
     if optimizer.rule is None:
         unread.add("gradient_clipping")
     is_rowwise = optimizer.rule in (Rule.ROWWISE_ADAGRAD, Rule.COUNTER, Rule.COWCLIP)

@@ -262,4 +262,4 @@ class _Lookup(torch.autograd.Function):
 
 
 # What `apply` calls, after microseconds of work that only `torch.func` needs.
-_apply_lookup = super(torch.autograd.Function, _Lookup).apply  # type: ignore[misc]
+_apply_lookup = super(torch.autograd.Function, _Lookup).apply

@@ -59,10 +59,10 @@ int64_t code_in(double value, int64_t least, int64_t most, const char* name) {
 // Reads `settings` in the order of Settings in ops/tbe/_optimizers.py.
 Optimizer optimizer_of(const Tensor& settings, const Tensor& learning_rate,
                        const OptionalTensor& step, const OptionalTensor& max_counter) {
-  constexpr int64_t kSettings = 19;
+  constexpr int64_t kSettings = 28, kSettingsOfFormat1 = 19;
   require_dtype(settings, "settings", ScalarType::Double);
-  require(settings.numel() == kSettings, "settings must have ", kSettings, " elements, not ",
-          settings.numel());
+  require(settings.numel() == kSettings || settings.numel() == kSettingsOfFormat1,
+          "settings must have ", kSettings, " elements, not ", settings.numel());
   const Tensor dense = contiguous(settings);
   const double* next = data<double>(dense);
   Optimizer o;
@@ -76,6 +76,14 @@ Optimizer optimizer_of(const Tensor& settings, const Tensor& learning_rate,
         &o.counter_halflife, &o.adjustment_iter, &o.adjustment_ub, &o.tail_id_threshold,
         &o.weight_norm_coefficient, &o.lower_bound, &o.start_iter}) {
     *field = *next++;
+  }
+  if (settings.numel() == kSettings) {
+    o.initial_accumulator_value = *next++;
+    o.nesterov = *next++ != 0;
+    for (double* field : {&o.ema_beta, &o.ar_alpha, &o.min_shrinkage, &o.ftrl_learning_rate_power,
+                          &o.ftrl_beta, &o.ftrl_l1_reg, &o.ftrl_l2_reg}) {
+      *field = *next++;
+    }
   }
   o.learning_rate = only_element<float>(learning_rate, "learning_rate", ScalarType::Float);
   if (step) o.step = only_element<int64_t>(*step, "step", ScalarType::Long);

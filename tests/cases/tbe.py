@@ -146,6 +146,10 @@ STATES = {
     Rule.LAMB: "ee--",
     Rule.PARTIAL_ROWWISE_LAMB: "er--",
     Rule.LARS: "e---",
+    Rule.SGD_MOMENTUM: "e---",
+    Rule.RMSPROP: "e---",
+    Rule.FTRL: "ee--",
+    Rule.ROWWISE_RMSPROP_AR: "r-r-",
 }
 
 
@@ -166,6 +170,11 @@ def _():
     for rule, decay in product(Rule, (1, 2)):
         settings = Settings(rule, decay, decay - 1, weight_decay=0.1, max_norm=decay - 1.0)
         settings = settings._replace(counter_halflife=3, weight_norm_coefficient=0.2)
+        settings = settings._replace(ar_alpha=0.5, ftrl_beta=0.5, ftrl_l1_reg=0.5, ftrl_l2_reg=0.1)
+        if decay == 2:
+            settings = settings._replace(
+                initial_accumulator_value=1, nesterov=True, ftrl_learning_rate_power=-0.3
+            )
         yield update_case(shapes, weights, layout, batches[(rule + decay) % 4], settings)
     settings = Settings(Rule.COUNTER, 3, 2, weight_decay=0.1, counter_halflife=-2)
     yield update_case(shapes, weights, layout, batches[0], settings)

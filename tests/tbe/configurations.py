@@ -79,6 +79,16 @@ CONFIGURATIONS = {
     "lamb": adam("LAMB"),
     "partial_lamb": adam("PARTIAL_ROWWISE_LAMB"),
     "lars": using("LARS_SGD", weight_decay=0.05, eta=0.5, momentum=0.7),
+    "adagrad_started": using("EXACT_ADAGRAD", eps=0.01, initial_accumulator_value=0.5),
+    "rowwise_started": rowwise(initial_accumulator_value=0.5),
+    "momentum": using("SGD_MOMENTUM", weight_decay=0.05, momentum=0.7),
+    "nesterov": using("SGD_MOMENTUM", momentum=0.7, nesterov=True),
+    "rmsprop": using("RMSPROP", eps=0.01, weight_decay=0.05, ema_beta=0.8),
+    "rmsprop_ar": using(
+        "ROWWISE_RMSPROP_AR", eps=0.01, ema_beta=0.8, ar_alpha=1.5, min_shrinkage=0.5
+    ),
+    "ftrl": using("FTRL", ftrl_beta=0.5, ftrl_l1_reg=0.3, ftrl_l2_reg=0.2),
+    "ftrl_power": using("FTRL", ftrl_learning_rate_power=-0.3, initial_accumulator_value=0.1),
     "ensemble": ensemble("USE_ITER"),
     "ensemble_restarting": ensemble("NONE"),
     "ema_in_place": rowwise(

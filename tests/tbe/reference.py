@@ -21,6 +21,12 @@ DEFAULTS = {
     "beta2": 0.999,
     "eta": 0.001,
     "momentum": 0.9,
+    "nesterov": False,
+    "initial_accumulator_value": 0,
+    "ftrl_learning_rate_power": -0.5,
+    "ftrl_beta": 0,
+    "ftrl_l1_reg": 0,
+    "ftrl_l2_reg": 0,
     "gradient_clipping": False,
     "max_gradient": 1,
     "pooling_mode": SUM,
@@ -45,7 +51,8 @@ class Reference:
         self.table_of = module.feature_table_map
         self.tables = [table.double() for table in module.split_embedding_weights()]
         self.averages = [torch.zeros_like(table) for table in self.tables]
-        self.states = defaultdict(lambda: defaultdict(float))
+        start = dict.fromkeys(("sum", "accum"), self.o.initial_accumulator_value)
+        self.states = defaultdict(lambda: defaultdict(float, start))
         self.t, self.max_counter = 0, 1
 
     def step(self, batch, output_gradient):
@@ -116,7 +123,28 @@ class Reference:
             rho = lr * (trust if w.norm() and g.norm() else 1)
             s["momentum"] = o.momentum * s["momentum"] + rho * (g + o.weight_decay * w)
             return w - s["momentum"]
+        if self.name == "SGD_MOMENTUM":
+            g = g + o.weight_decay * w
+            v = s["momentum_buffer"] = o.momentum * s["momentum_buffer"] + g
+            return w - lr * (g + o.momentum * v if o.nesterov else v)
+        if self.name == "RMSPROP":
+            g = g + o.weight_decay * w
+            v = s["square_avg"] = o.ema_beta * s["square_avg"] + (1 - o.ema_beta) * g * g
+            return w - lr * g / (v.sqrt() + o.eps)
+        if self.name == "ROWWISE_RMSPROP_AR":
+            v = s["sum"] = o.ema_beta * s["sum"] + (1 - o.ema_beta) * float((g * g).mean())
+            gap, s["prev_iter"] = 1 if s["prev_iter"] == 0 else self.t - s["prev_iter"], self.t
+            return max(o.min_shrinkage, 1 - lr * o.ar_alpha * gap) * w - lr * g / (v**0.5 + o.eps)
+        if self.name == "FTRL":
+            return self.ftrl(w, g, s)
         return self.rowwise(w, g, s) if "ADAGRAD" in self.name else self.adam(w, g, s)
+
+    def ftrl(self, w, g, s):
+        o, lr, p = self.o, self.o.learning_rate, -self.o.ftrl_learning_rate_power
+        old, s["accum"] = s["accum"], s["accum"] + g * g
+        z = s["linear"] = s["linear"] + g - (s["accum"] ** p - old**p) / lr * w
+        divisor = (o.ftrl_beta + s["accum"] ** p) / lr + o.ftrl_l2_reg
+        return torch.where(z.abs() > o.ftrl_l1_reg, (z.sign() * o.ftrl_l1_reg - z) / divisor, 0)
 
     def adam(self, w, g, s):
         o, t = self.o, self.t

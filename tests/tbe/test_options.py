@@ -61,6 +61,13 @@ EFFECTIVE = {
     "extra_optimizer_config": (adam("ADAM"), api.UserEnabledConfigDefinition(True)),
     "gradient_accumulation_steps": ({}, 2),
     "frozen_tables": ({}, [1]),
+    "initial_accumulator_value": (rowwise(), 0.5),
+    "nesterov": (CONFIGURATIONS["momentum"], True),
+    "ema_beta": (CONFIGURATIONS["rmsprop"], 0.1),
+    "ar_alpha": (CONFIGURATIONS["rmsprop_ar"], 0.1),
+    "min_shrinkage": (CONFIGURATIONS["rmsprop_ar"], 0.9),
+    "ftrl_learning_rate_power": (CONFIGURATIONS["ftrl"], -1),
+    **dict.fromkeys(("ftrl_beta", "ftrl_l1_reg", "ftrl_l2_reg"), (CONFIGURATIONS["ftrl"], 0.01)),
 }
 
 # The other options, and a value that is refused.
@@ -77,6 +84,9 @@ REFUSED = [
     ("eps", rowwise(), -1),
     ("beta2", using("ADAM"), 1),
     ("max_gradient", {}, -1),
+    ("ema_beta", using("RMSPROP"), 1),
+    ("initial_accumulator_value", rowwise(), -1),
+    ("ftrl_learning_rate_power", using("FTRL"), 0.5),
     ("weight_decay_mode", rowwise(), WeightDecayMode.COUNTER),
     (
         "weight_decay_mode",

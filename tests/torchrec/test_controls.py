@@ -15,6 +15,7 @@ from tests.torchrec.models import (
     Sharded,
     Unsharded,
     assert_trains_alike,
+    copy_weights,
     distribute,
     features_of,
     loss_of,
@@ -46,6 +47,7 @@ def test_weights_are_narrowed_for_a_while_and_then_train_on():
     with torch.no_grad():
         torch.testing.assert_close(sharded.model(features), model(features))
     utils.recreate_embedding_modules(sharded.model)
+    copy_weights(model, sharded.model)  # TorchRec has drawn them anew, for a checkpoint to replace
     assert_trains_alike(sharded, Unsharded(model, *SGD))
 
 

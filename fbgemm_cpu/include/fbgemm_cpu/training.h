@@ -21,9 +21,13 @@ enum class Rule : int64_t {
   lamb,
   partial_rowwise_lamb,
   lars,
+  sgd_momentum,
+  rmsprop,
+  ftrl,
+  rowwise_rmsprop_ar,  ///< Shrinks a row by how long it went without an update.
 };
 
-/// How the rowwise Adagrad family applies weight decay.
+/// How the rowwise Adagrad family applies weight decay. SGD, Adagrad and Adam know Decay::l2.
 enum class Decay : int64_t { none, l2, decouple, adagradw };
 
 /// How Rule::counter treats rows whose count is past the threshold.
@@ -35,13 +39,13 @@ struct Optimizer {
   double learning_rate = 0.01;           ///< For all.
   int64_t step = 1;                      ///< The step's number, from 1.
   double eps = 1e-8;                     ///< Added to the square root of the second moment.
-  double weight_decay = 0;               ///< For all but SGD and Adagrad.
-  Decay decay = Decay::none;             ///< For the rowwise Adagrad family.
+  double weight_decay = 0;               ///< For SGD and Adagrad, only with Decay::l2.
+  Decay decay = Decay::none;             ///< How `weight_decay` is applied.
   double max_norm = 0;                   ///< For Rule::rowwise_adagrad, if positive.
   double beta1 = 0.9;                    ///< For Adam and LAMB.
   double beta2 = 0.999;                  ///< For Adam and LAMB.
   double eta = 0.001;                    ///< For LARS.
-  double momentum = 0.9;                 ///< For LARS.
+  double momentum = 0.9;                 ///< For LARS and Rule::sgd_momentum.
   double counter_halflife = -1;          ///< For Rule::counter and Rule::cowclip.
   double adjustment_iter = -1;           ///< For Rule::counter.
   double adjustment_ub = 1;              ///< For Rule::counter.
@@ -56,6 +60,15 @@ struct Optimizer {
   uint64_t updates = 0;                  ///< How many updates came before this one.
   bool skips_overflow = true;            ///< Leaves a row whose gradient's squares are not finite.
   std::span<const bool> frozen = {};     ///< Empty, or for each table whether it is left alone.
+  double initial_accumulator_value = 0;  ///< Where the sums of Adagrad and FTRL start.
+  bool nesterov = false;                 ///< For Rule::sgd_momentum.
+  double ema_beta = 0.99;                ///< For both kinds of RMSprop.
+  double ar_alpha = 0;                   ///< For Rule::rowwise_rmsprop_ar.
+  double min_shrinkage = 0.1;            ///< For Rule::rowwise_rmsprop_ar.
+  double ftrl_learning_rate_power = -0.5;  ///< For FTRL.
+  double ftrl_beta = 0;                    ///< For FTRL.
+  double ftrl_l1_reg = 0;                  ///< For FTRL.
+  double ftrl_l2_reg = 0;                  ///< For FTRL.
 };
 
 /// What an optimizer remembers: a number for each row, or for each value, of the stacked tables.

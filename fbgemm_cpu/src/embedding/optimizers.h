@@ -21,22 +21,31 @@ FBGEMM_INLINE float weight_norm(const Row& row) {
   return std::sqrt(row.squares(FBGEMM_COLUMNS { return c.weight(); }));
 }
 
-// The squared norm of the gradient, with the term that L2 decay adds to it.
+// The gradient, with the term that L2 decay adds to it.
+FBGEMM_INLINE Floats with_l2(auto c, const Settings& o) {
+  return o.decay == Decay::l2 ? c.gradient() + o.weight_decay * c.weight() : c.gradient();
+}
+
+// A sum only grows, so one below its initial value is that of a row that is new or reset.
+FBGEMM_INLINE Floats sums_of(auto c, const float* sums, const Settings& o) {
+  return max(splat(o.initial_accumulator_value), c.get(sums));
+}
+
 FBGEMM_INLINE float gradient_squares(const Row& row, const Settings& o) {
   if (o.decay != Decay::l2) return row.gradient_squares;
-  return row.squares(FBGEMM_COLUMNS { return c.gradient() + o.weight_decay * c.weight(); });
+  return row.squares(FBGEMM_COLUMNS { return with_l2(c, o); });
 }
 
 // Adds to rowwise Adagrad's sum, and returns what the learning rate is divided by.
 FBGEMM_INLINE float rowwise_divisor(const Row& row, const Settings& o, float squares) {
   float& sum = *row.state(kMomentum1);
-  sum += squares * row.per_column;
+  sum = std::max(sum, o.initial_accumulator_value) + squares * row.per_column;
   return std::sqrt(sum) + o.eps;
 }
 
 struct Sgd {
   FBGEMM_INLINE static void apply(const Row& row, const Settings& o, const Step&) {
-    descend(row, 1, o.learning_rate);
+    descend(row, o.decay == Decay::l2 ? o.kept : 1, o.learning_rate);
   }
 };
 
@@ -44,7 +53,7 @@ struct Adagrad {
   FBGEMM_INLINE static void apply(const Row& row, const Settings& o, const Step&) {
     float* sums = row.state(kMomentum1);
     row.each(FBGEMM_COLUMNS {
-      const Floats g = c.gradient(), sum = multiply_add(g, g, c.get(sums));
+      const Floats g = with_l2(c, o), sum = multiply_add(g, g, sums_of(c, sums, o));
       c.set(sums, sum);
       c.set_weight(c.weight() - o.learning_rate * g / (square_root(sum) + o.eps));
     });
@@ -76,9 +85,13 @@ struct Visit {
   float count;  // its updates, the older ones counting less
 };
 
-FBGEMM_INLINE Visit count_visit(const Row& row, const Settings& o, const Step& step) {
+FBGEMM_INLINE float advance_prev_iter(const Row& row, const Settings& o) {
   const float previous = std::exchange(*row.state(kPrevIter), o.step);
-  const float gap = previous == 0 ? 1 : o.step - previous;
+  return previous == 0 ? 1 : o.step - previous;
+}
+
+FBGEMM_INLINE Visit count_visit(const Row& row, const Settings& o, const Step& step) {
+  const float gap = advance_prev_iter(row, o);
   const float carried = step.counter_powers ? (*step.counter_powers)(gap) : o.counter_halflife < 0;
   float& count = *row.state(kRowCounter);
   count = 1 + carried * count;
@@ -140,7 +153,7 @@ template <bool IsLamb, bool IsRowwise, class Moment = float>
 struct Adam {
   // Advances the row's second moment, and returns it as it was before rounding.
   FBGEMM_INLINE static float rowwise_moment(const Row& row, const Settings& o, FloatType type) {
-    const float mean = row.gradient_squares * row.per_column;
+    const float mean = gradient_squares(row, o) * row.per_column;
     float moment = 0;
     const auto advance = [&](auto* stored) FBGEMM_INLINE_LAMBDA {
       store_scalar(stored, moment = o.beta2 * load_scalar(stored) + o.one_minus_beta2 * mean);
@@ -163,8 +176,9 @@ struct Adam {
     }
     Moment* firsts = row.state<Moment>(kMomentum1);
     float* seconds = row.state(kMomentum2);
+    const float decoupled = o.decay == Decay::l2 ? 0 : o.weight_decay;
     const auto direction = FBGEMM_COLUMNS {
-      const Floats g = c.gradient();
+      const Floats g = with_l2(c, o);
       const Floats first = multiply_add(splat(o.beta1), c.get(firsts), o.one_minus_beta1 * g);
       c.set(firsts, first);
       Floats change = first * correction1;
@@ -173,7 +187,7 @@ struct Adam {
         c.set(seconds, second);
         change /= square_root(second * correction2) + o.eps;
       }
-      return multiply_add(splat(o.weight_decay), c.weight(), change);
+      return multiply_add(splat(decoupled), c.weight(), change);
     };
     if constexpr (IsLamb) {
       const float norm = std::sqrt(row.squares(FBGEMM_COLUMNS {
@@ -206,6 +220,66 @@ struct Lars {
   }
 };
 
+struct SgdMomentum {
+  FBGEMM_INLINE static void apply(const Row& row, const Settings& o, const Step&) {
+    float* velocities = row.state(kMomentum1);
+    row.each(FBGEMM_COLUMNS {
+      const Floats w = c.weight(), g = c.gradient() + o.weight_decay * w;
+      const Floats velocity = o.momentum * c.get(velocities) + g;
+      c.set(velocities, velocity);
+      c.set_weight(w - o.learning_rate * (o.nesterov ? g + o.momentum * velocity : velocity));
+    });
+  }
+};
+
+struct Rmsprop {
+  FBGEMM_INLINE static void apply(const Row& row, const Settings& o, const Step&) {
+    float* means = row.state(kMomentum1);
+    row.each(FBGEMM_COLUMNS {
+      const Floats w = c.weight(), g = c.gradient() + o.weight_decay * w;
+      const Floats mean = multiply_add(o.one_minus_ema_beta * g, g, o.ema_beta * c.get(means));
+      c.set(means, mean);
+      c.set_weight(w - o.learning_rate * g / (square_root(mean) + o.eps));
+    });
+  }
+};
+
+struct Ftrl {
+  FBGEMM_INLINE static Floats powered(Floats x, const Settings& o) {
+    if (o.ftrl_learning_rate_power == -0.5f) return square_root(x);
+    for (int lane = 0; lane < kLanes; ++lane)
+      x[lane] = std::pow(x[lane], -o.ftrl_learning_rate_power);
+    return x;
+  }
+
+  FBGEMM_INLINE static void apply(const Row& row, const Settings& o, const Step&) {
+    if (o.learning_rate == 0) return;  // as a warm-up may start
+    float *sums = row.state(kMomentum1), *linears = row.state(kMomentum2);
+    const float per_rate = 1 / o.learning_rate;
+    row.each(FBGEMM_COLUMNS {
+      const Floats w = c.weight(), g = c.gradient();
+      const Floats old_sum = sums_of(c, sums, o), sum = multiply_add(g, g, old_sum);
+      const Floats before = powered(old_sum, o), after = powered(sum, o);
+      const Floats linear = c.get(linears) + (g - (after - before) * per_rate * w);
+      c.set(sums, sum);
+      c.set(linears, linear);
+      const Floats excess = min(max(linear, splat(-o.ftrl_l1_reg)), splat(o.ftrl_l1_reg)) - linear;
+      const Floats divisor = (o.ftrl_beta + after) * per_rate + o.ftrl_l2_reg;
+      c.set_weight(divisor > 0 ? excess / divisor : w);
+    });
+  }
+};
+
+struct RowwiseRmspropAr {
+  FBGEMM_INLINE static void apply(const Row& row, const Settings& o, const Step&) {
+    float& mean = *row.state(kMomentum1);
+    mean = o.ema_beta * mean + o.one_minus_ema_beta * row.gradient_squares * row.per_column;
+    const float lost = o.learning_rate * o.ar_alpha * advance_prev_iter(row, o);
+    descend(row, std::max({1 - lost, o.min_shrinkage, 0.0f}),
+            o.learning_rate / (std::sqrt(mean) + o.eps));
+  }
+};
+
 // Calls body<Optimizer>() for the step's rule.
 template <class Body>
 void with_optimizer(const Step& step, Body&& body) {
@@ -232,6 +306,14 @@ void with_optimizer(const Step& step, Body&& body) {
       return run(Adam<true, true>{});
     case Rule::lars:
       return run(Lars{});
+    case Rule::sgd_momentum:
+      return run(SgdMomentum{});
+    case Rule::rmsprop:
+      return run(Rmsprop{});
+    case Rule::ftrl:
+      return run(Ftrl{});
+    case Rule::rowwise_rmsprop_ar:
+      return run(RowwiseRmspropAr{});
   }
 }
 

@@ -20,6 +20,10 @@ constexpr Shape kShapes[][kStates] = {
     {elementwise, elementwise},                            // lamb
     {elementwise, rowwise},                                // partial_rowwise_lamb
     {elementwise},                                         // lars
+    {elementwise},                                         // sgd_momentum
+    {elementwise},                                         // rmsprop
+    {elementwise, elementwise},                            // ftrl
+    {rowwise, absent, rowwise},                            // rowwise_rmsprop_ar
 };
 constexpr const char* kNames[kStates] = {"momentum1", "momentum2", "prev_iter", "row_counter"};
 
@@ -48,7 +52,17 @@ Settings::Settings(const Optimizer& o)
       max_counter(o.max_counter),
       weight_norm_coefficient(o.weight_norm_coefficient),
       lower_bound(o.lower_bound),
+      initial_accumulator_value(o.initial_accumulator_value),
+      ema_beta(o.ema_beta),
+      one_minus_ema_beta(1 - o.ema_beta),
+      ar_alpha(o.ar_alpha),
+      min_shrinkage(o.min_shrinkage),
+      ftrl_learning_rate_power(o.ftrl_learning_rate_power),
+      ftrl_beta(o.ftrl_beta),
+      ftrl_l1_reg(o.ftrl_l1_reg),
+      ftrl_l2_reg(o.ftrl_l2_reg),
       kept(kept_share(o)),
+      nesterov(o.nesterov),
       decay(o.decay),
       rate_mode(o.rate_mode) {}
 

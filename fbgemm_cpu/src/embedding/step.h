@@ -25,7 +25,10 @@ struct Settings {
   float beta1, beta2, one_minus_beta1, one_minus_beta2, correction1, correction2;
   float counter_halflife, adjustment_iter, adjustment_ub, tail_id_threshold, max_counter;
   float weight_norm_coefficient, lower_bound;
+  float initial_accumulator_value, ema_beta, one_minus_ema_beta, ar_alpha, min_shrinkage;
+  float ftrl_learning_rate_power, ftrl_beta, ftrl_l1_reg, ftrl_l2_reg;
   float kept;  // the share of a row that one step of decoupled decay leaves
+  bool nesterov;
   Decay decay;
   RateMode rate_mode;
 };

@@ -45,6 +45,10 @@ class EmbOptimType(enum.Enum):
     ENSEMBLE_ROWWISE_ADAGRAD = "ensemble_row_wise_adagrad"
     EMAINPLACE_ROWWISE_ADAGRAD = "ema_in_place_row_wise_adagrad"
     NONE = "none"
+    ROWWISE_RMSPROP_AR = "row_wise_rmsprop_ar"
+    SGD_MOMENTUM = "sgd_momentum"
+    RMSPROP = "rmsprop"
+    FTRL = "ftrl"
 
     def __str__(self) -> str:
         return self.value
@@ -56,6 +60,7 @@ class EmbOptimType(enum.Enum):
         """The elements of each state, for one row of width `D`."""
         return {
             EmbOptimType.EXACT_ROWWISE_ADAGRAD: {"momentum1": 1},
+            EmbOptimType.ROWWISE_RMSPROP_AR: {"momentum1": 1, "prev_iter": 1},
             EmbOptimType.PARTIAL_ROWWISE_ADAM: {"momentum1": D, "momentum2": 1},
             EmbOptimType.ADAM: {"momentum1": D, "momentum2": D},
         }.get(self, {})

@@ -37,6 +37,7 @@ from fbgemm_gpu._pickling import published_in
 from fbgemm_gpu._storage import unified
 from fbgemm_gpu.ops._atomic import at_once
 from fbgemm_gpu.ops._gpu_runtime import in_stream
+from fbgemm_gpu.ops.tbe._layout import of_fixed_shape
 from fbgemm_gpu.ops.tbe._optimizers import EQUAL, STATE_NAMES, Rule
 from fbgemm_gpu.ops.tbe.blocks import flat_sizes
 from fbgemm_gpu.ops.tbe.reset import pruned_rows
@@ -183,6 +184,15 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizerControls, CacheViews, Train
         *,
         gradient_accumulation_steps: int = 1,
         frozen_tables: Iterable[int | str] = (),
+        initial_accumulator_value: float = 0.0,
+        nesterov: bool = False,
+        ema_beta: float = 0.99,
+        ar_alpha: float = 0.0,
+        min_shrinkage: float = 0.1,
+        ftrl_learning_rate_power: float = -0.5,
+        ftrl_beta: float = 0.0,
+        ftrl_l1_reg: float = 0.0,
+        ftrl_l2_reg: float = 0.0,
     ) -> None:
         if enable_raw_embedding_streaming:
             raise NotImplementedError(
@@ -228,6 +238,15 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizerControls, CacheViews, Train
             momentum=momentum,
             total_hash_size=self.total_hash_size,
             use_rowwise_bias_correction=self._extra.use_rowwise_bias_correction,
+            initial_accumulator_value=initial_accumulator_value,
+            nesterov=nesterov,
+            ema_beta=ema_beta,
+            ar_alpha=ar_alpha,
+            min_shrinkage=min_shrinkage,
+            ftrl_learning_rate_power=ftrl_learning_rate_power,
+            ftrl_beta=ftrl_beta,
+            ftrl_l1_reg=ftrl_l1_reg,
+            ftrl_l2_reg=ftrl_l2_reg,
             **regularization.fields(),
         )
         self._optimizer = optimizers.optimizer_for(optimizer, args)
@@ -280,7 +299,14 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizerControls, CacheViews, Train
         self._state_options = placement.unified_options(managed * is_apart, uvm_host_mapped)
         dtypes = optimizers.state_dtypes(optimizer, self._optimizer, optimizer_state_dtypes)
         self._allocate({"weights": precision.as_dtype(), **dtypes}, preallocated_host_buffers or {})
+        if "momentum1" not in (preallocated_host_buffers or {}):
+            self._start_sums()
         self._restore_derived(was_meta=False)
+
+    def _start_sums(self) -> None:
+        start = self.optimizer_args.initial_accumulator_value
+        if start and "initial_accumulator_value" in self._optimizer.options:
+            self._flat("momentum1").detach().fill_(start)
 
     def _allocate(self, dtypes: dict[str, torch.dtype], given: dict[str, Tensor]) -> None:
         """`dtypes` names the weights and the states; `given` may hold memory for any of them."""
@@ -717,6 +743,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizerControls, CacheViews, Train
             for tensor in (self.iter, self.skipped_rows, *map(self._flat, self._optimizer.states)):
                 tensor.detach().zero_()
             self.max_counter.fill_(1)
+            self._start_sums()
         return self
 
     def _notes(self) -> dict[str, Any]:
@@ -739,7 +766,9 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizerControls, CacheViews, Train
     def _upgraded(self, state: dict[str, Any]) -> dict[str, Any]:
         args = optimizers.OptimizerArgs(**state["_optimizer_args"])
         optimizer = optimizers.optimizer_for(state["optimizer"], args)
+        settings = optimizers.settings_of(optimizer, args, state["_start_iter"])
         return checkpoints.upgraded_pickle(state) | {
+            "_settings": of_fixed_shape(settings.as_tensor()),
             "_optimizer_args": args,
             "_optimizer": optimizer,
         }

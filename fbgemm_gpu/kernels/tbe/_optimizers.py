@@ -68,6 +68,16 @@ class Numbers(NamedTuple):
     norm_coefficient: float
     lower_bound: float
     start_iter: float  # infinite without weight decay
+    initial_sum: float
+    nesterov: float
+    ema_beta: float
+    ema_rest: float
+    ar_alpha: float
+    min_shrinkage: float
+    ftrl_power: float  # of the sums, so 0.5 by default
+    ftrl_beta: float
+    ftrl_l1: float
+    ftrl_l2: float
 
 
 def _log(x: float) -> float:
@@ -83,6 +93,9 @@ def numbers_of(o: Settings, rate: float) -> Numbers:
         *(o.eta, o.momentum, o.decay, o.learning_rate_mode, o.counter_halflife),
         *(o.adjustment_iter, o.adjustment_ub, o.tail_id_threshold, o.threshold_is_ratio),
         *(o.weight_norm_coefficient, o.lower_bound, o.start_iter if decay > 0 else math.inf),
+        *(o.initial_accumulator_value, o.nesterov, o.ema_beta, 1 - o.ema_beta, o.ar_alpha),
+        *(max(o.min_shrinkage, 0.0), -o.ftrl_learning_rate_power),
+        *(o.ftrl_beta, o.ftrl_l1_reg, o.ftrl_l2_reg),
     )
 
 
@@ -148,19 +161,29 @@ def pending_factor(previous: tl.tensor, step: tl.tensor, o: tl.tuple) -> tl.tens
 
 
 @triton.jit
+def _sums(rows: tl.tuple, s: tl.tuple, o: tl.tuple) -> tl.tensor:
+    return tl.maximum(load(s.momentum1 + rows.elements, rows.mask), o.initial_sum)
+
+
+@triton.jit
 def _sgd(w: tl.tensor, g: tl.tensor, rows: tl.tuple, s: tl.tuple, o: tl.tuple) -> tl.tensor:
-    return w - o.rate * g
+    return w - o.rate * (g + o.l2 * w)
 
 
 @triton.jit
 def _adagrad(w: tl.tensor, g: tl.tensor, rows: tl.tuple, s: tl.tuple, o: tl.tuple) -> tl.tensor:
-    return w - o.rate * g / (tl.sqrt(_blend_values(s.momentum1, rows, 1.0, g * g)) + o.eps)
+    g += o.l2 * w
+    sums = _sums(rows, s, o) + g * g
+    store(s.momentum1 + rows.elements, sums, rows.mask)
+    return w - o.rate * g / (tl.sqrt(sums) + o.eps)
 
 
 @triton.jit
 def _divisor(w: tl.tensor, g: tl.tensor, rows: tl.tuple, s: tl.tuple, o: tl.tuple) -> tl.tensor:
-    mean = _squares(g + o.l2 * w) / rows.dim
-    return tl.sqrt_rn(_blend_rows(s.momentum1, rows, 1.0, mean)) + o.eps
+    sums = tl.maximum(_of_rows(s.momentum1, rows), o.initial_sum)
+    sums += _squares(g + o.l2 * w) / rows.dim
+    _set_rows(s.momentum1, rows, sums)
+    return tl.sqrt_rn(sums) + o.eps
 
 
 @triton.jit
@@ -180,10 +203,15 @@ def _rowwise_adagrad(
 
 
 @triton.jit
-def _count_visit(rows: tl.tuple, s: tl.tuple, o: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
+def _gap(rows: tl.tuple, s: tl.tuple) -> tl.tensor:
     step, previous = _scalar(s.step), _of_rows(s.prev_iter, rows)
-    gap = tl.where(previous == 0, 1.0, step - previous)
     _set_rows(s.prev_iter, rows, tl.zeros_like(previous) + step)
+    return tl.where(previous == 0, 1.0, step - previous)
+
+
+@triton.jit
+def _count_visit(rows: tl.tuple, s: tl.tuple, o: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
+    gap = _gap(rows, s)
     carried = tl.where(
         o.halflife > 0, tl.exp2(-gap / o.halflife), tl.where(o.halflife < 0, 1.0, 0.0)
     )
@@ -242,6 +270,7 @@ def _one_minus_exp(x: tl.tensor) -> tl.tensor:
 def _adam_change(
     w: tl.tensor, g: tl.tensor, rows: tl.tuple, s: tl.tuple, o: tl.tuple, IS_PARTIAL: tl.constexpr
 ) -> tl.tensor:
+    g += o.l2 * w
     first = _blend_values(s.momentum1, rows, o.beta1, o.rest1 * g)
     if IS_PARTIAL:
         second = _blend_rows(s.momentum2, rows, o.beta2, o.rest2 * (_squares(g) / rows.dim))
@@ -250,7 +279,8 @@ def _adam_change(
     count = _scalar(s.step) if s.row_counter is None else _blend_rows(s.row_counter, rows, 1.0, 1.0)
     first *= 1 / _one_minus_exp(count * o.log_beta1)
     second *= 1 / _one_minus_exp(count * o.log_beta2)
-    return tl.where(rows.mask, first / (tl.sqrt(second) + o.eps) + o.weight_decay * w, 0.0)
+    change = first / (tl.sqrt(second) + o.eps) + (o.weight_decay - o.l2) * w
+    return tl.where(rows.mask, change, 0.0)
 
 
 @triton.jit
@@ -291,6 +321,49 @@ def _lars(w: tl.tensor, g: tl.tensor, rows: tl.tuple, s: tl.tuple, o: tl.tuple) 
     return w - _blend_values(s.momentum1, rows, o.momentum, rate * (g + o.weight_decay * w))
 
 
+@triton.jit
+def _sgd_momentum(
+    w: tl.tensor, g: tl.tensor, rows: tl.tuple, s: tl.tuple, o: tl.tuple
+) -> tl.tensor:
+    g += o.weight_decay * w
+    velocity = _blend_values(s.momentum1, rows, o.momentum, g)
+    return w - o.rate * tl.where(o.nesterov != 0, g + o.momentum * velocity, velocity)
+
+
+@triton.jit
+def _rmsprop(w: tl.tensor, g: tl.tensor, rows: tl.tuple, s: tl.tuple, o: tl.tuple) -> tl.tensor:
+    g += o.weight_decay * w
+    mean = _blend_values(s.momentum1, rows, o.ema_beta, o.ema_rest * (g * g))
+    return w - o.rate * g / (tl.sqrt(mean) + o.eps)
+
+
+@triton.jit
+def _powered(x: tl.tensor, o: tl.tuple) -> tl.tensor:
+    other = tl.where(o.ftrl_power == 0, 1.0, tl.exp2(tl.log2(x) * o.ftrl_power))
+    return tl.where(o.ftrl_power == 0.5, tl.sqrt_rn(x), other)
+
+
+@triton.jit
+def _ftrl(w: tl.tensor, g: tl.tensor, rows: tl.tuple, s: tl.tuple, o: tl.tuple) -> tl.tensor:
+    if o.rate != 0:
+        sums = _sums(rows, s, o)
+        before, after = _powered(sums, o), _powered(sums + g * g, o)
+        store(s.momentum1 + rows.elements, sums + g * g, rows.mask)
+        linear = _blend_values(s.momentum2, rows, 1.0, g - (after - before) / o.rate * w)
+        divisor = (o.ftrl_beta + after) / o.rate + o.ftrl_l2
+        w = tl.where(divisor > 0, (_clamp(linear, -o.ftrl_l1, o.ftrl_l1) - linear) / divisor, w)
+    return w
+
+
+@triton.jit
+def _rowwise_rmsprop_ar(
+    w: tl.tensor, g: tl.tensor, rows: tl.tuple, s: tl.tuple, o: tl.tuple
+) -> tl.tensor:
+    mean = _blend_rows(s.momentum1, rows, o.ema_beta, o.ema_rest * (_squares(g) / rows.dim))
+    kept = tl.maximum(1 - o.rate * o.ar_alpha * _gap(rows, s), o.min_shrinkage)
+    return kept * w - o.rate / (tl.sqrt_rn(mean) + o.eps) * g
+
+
 RULES: dict[float, Any] = {
     Rule.SGD: _sgd,
     Rule.ADAGRAD: _adagrad,
@@ -302,4 +375,8 @@ RULES: dict[float, Any] = {
     Rule.LAMB: _lamb,
     Rule.PARTIAL_ROWWISE_LAMB: _partial_lamb,
     Rule.LARS: _lars,
+    Rule.SGD_MOMENTUM: _sgd_momentum,
+    Rule.RMSPROP: _rmsprop,
+    Rule.FTRL: _ftrl,
+    Rule.ROWWISE_RMSPROP_AR: _rowwise_rmsprop_ar,
 }

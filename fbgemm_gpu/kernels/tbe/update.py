@@ -26,7 +26,7 @@ from fbgemm_gpu.kernels.tbe._tables import (
 )
 from fbgemm_gpu.ops._checks import FLOAT_DTYPES, require, require_dtype
 from fbgemm_gpu.ops.tbe._layout import DTYPES
-from fbgemm_gpu.ops.tbe._optimizers import STATE_NAMES, STATES, Settings
+from fbgemm_gpu.ops.tbe._optimizers import SETTINGS_OF_FORMAT_1, STATE_NAMES, STATES, Settings
 from fbgemm_gpu.ops.tbe._plan import SUM
 
 _INFINITY = tl.constexpr(float("inf"))
@@ -77,7 +77,10 @@ def _update(
 def _settings_of(settings: Tensor) -> Settings:
     require_dtype(settings, "settings", torch.float64)
     size, expected = settings.numel(), len(Settings._fields)
-    require(size == expected, f"settings must have {expected} elements, not {size}")
+    require(
+        size in (expected, SETTINGS_OF_FORMAT_1),
+        f"settings must have {expected} elements, not {size}",
+    )
     return Settings(*settings.flatten().tolist())
 
 

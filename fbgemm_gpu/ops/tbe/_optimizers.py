@@ -24,6 +24,10 @@ class Rule(enum.IntEnum):
     LAMB = 7
     PARTIAL_ROWWISE_LAMB = 8
     LARS = 9
+    SGD_MOMENTUM = 10
+    RMSPROP = 11
+    FTRL = 12
+    ROWWISE_RMSPROP_AR = 13
 
 
 L2, DECOUPLE, ADAGRADW = 1, 2, 3
@@ -52,9 +56,21 @@ class Settings(NamedTuple):
     weight_norm_coefficient: float = 0
     lower_bound: float = 0
     start_iter: float = 0
+    initial_accumulator_value: float = 0
+    nesterov: float = False
+    ema_beta: float = 0.99
+    ar_alpha: float = 0
+    min_shrinkage: float = 0.1
+    ftrl_learning_rate_power: float = -0.5
+    ftrl_beta: float = 0
+    ftrl_l1_reg: float = 0
+    ftrl_l2_reg: float = 0
 
     def as_tensor(self) -> Tensor:
         return torch.tensor([float(x) for x in self], dtype=torch.float64, device="cpu")
+
+
+SETTINGS_OF_FORMAT_1 = 19
 
 
 @dataclass(frozen=True)
@@ -97,6 +113,10 @@ STATES: dict[float, dict[str, bool]] = {
     Rule.LAMB: {"momentum1": False, "momentum2": False},
     Rule.PARTIAL_ROWWISE_LAMB: {"momentum1": False, "momentum2": True},
     Rule.LARS: {"momentum1": False},
+    Rule.SGD_MOMENTUM: {"momentum1": False},
+    Rule.RMSPROP: {"momentum1": False},
+    Rule.FTRL: {"momentum1": False, "momentum2": False},
+    Rule.ROWWISE_RMSPROP_AR: {"momentum1": True, "prev_iter": True},
 }
 
 
@@ -104,21 +124,27 @@ def _norm(x: Tensor) -> Tensor:
     return x.norm(dim=1, keepdim=True)
 
 
-def _sgd(w: Tensor, g: Tensor, state: State, step: Step) -> Tensor:
-    return w - step.learning_rate * g
-
-
-def _adagrad(w: Tensor, g: Tensor, state: State, step: Step) -> Tensor:
-    sums = state["momentum1"].addcmul_(g, g)
-    return w - step.learning_rate * g / (sums.sqrt() + step.settings.eps)
-
-
 def _with_l2(w: Tensor, g: Tensor, o: Settings) -> Tensor:
     return g + o.weight_decay * w if o.decay == L2 else g
 
 
+def _sums(state: State, o: Settings) -> Tensor:
+    """A sum only grows, so one below its initial value is that of a row that is new or reset."""
+    return state["momentum1"].clamp_(min=o.initial_accumulator_value)
+
+
+def _sgd(w: Tensor, g: Tensor, state: State, step: Step) -> Tensor:
+    return w - step.learning_rate * _with_l2(w, g, step.settings)
+
+
+def _adagrad(w: Tensor, g: Tensor, state: State, step: Step) -> Tensor:
+    o = step.settings
+    g = _with_l2(w, g, o)
+    return w - step.learning_rate * g / (_sums(state, o).addcmul_(g, g).sqrt() + o.eps)
+
+
 def _rowwise_divisor(w: Tensor, g: Tensor, state: State, o: Settings) -> Tensor:
-    return state["momentum1"].add_(_with_l2(w, g, o).square().mean(1, keepdim=True)).sqrt() + o.eps
+    return _sums(state, o).add_(_with_l2(w, g, o).square().mean(1, keepdim=True)).sqrt() + o.eps
 
 
 def _kept(rate: Tensor, step: Step) -> Tensor | float:
@@ -137,11 +163,17 @@ def _rowwise_adagrad(w: Tensor, g: Tensor, state: State, step: Step) -> Tensor:
     return w * (o.max_norm / _norm(w).clamp(min=o.max_norm)) if o.max_norm > 0 else w
 
 
-def _count_visit(state: State, step: Step) -> tuple[Tensor, Tensor]:
-    """The steps since each row's last update, and its count of updates."""
-    previous, halflife = state["prev_iter"], step.settings.counter_halflife
+def _gap(state: State, step: Step) -> Tensor:
+    """The steps since each row's last update, which is now this one."""
+    previous = state["prev_iter"]
     gap = torch.where(previous == 0, 1, step.number - previous)
     previous.fill_(step.number)
+    return gap
+
+
+def _count_visit(state: State, step: Step) -> tuple[Tensor, Tensor]:
+    """The gap, and each row's count of updates."""
+    gap, halflife = _gap(state, step), step.settings.counter_halflife
     carried = 2 ** (-gap / halflife) if halflife > 0 else float(halflife < 0)
     return gap, state["row_counter"].mul_(carried).add_(1)
 
@@ -193,7 +225,7 @@ def _cowclip(w: Tensor, g: Tensor, state: State, step: Step) -> Tensor:
 
 def _adam(w: Tensor, g: Tensor, state: State, step: Step, is_lamb: bool = False) -> Tensor:
     o = step.settings
-    first, second = state["momentum1"], state["momentum2"]
+    g, first, second = _with_l2(w, g, o), state["momentum1"], state["momentum2"]
     squares = g.square().mean(1, keepdim=True) if second.shape[1] == 1 else g.square()
     first.mul_(o.beta1).add_(g, alpha=1 - o.beta1)
     second.mul_(o.beta2).add_(squares, alpha=1 - o.beta2)
@@ -201,7 +233,8 @@ def _adam(w: Tensor, g: Tensor, state: State, step: Step, is_lamb: bool = False)
     first_share, second_share = (
         (1 - beta ** count.double()).float() for beta in (o.beta1, o.beta2)
     )
-    change = first / first_share / ((second / second_share).sqrt() + o.eps) + o.weight_decay * w
+    change = first / first_share / ((second / second_share).sqrt() + o.eps)
+    change += o.weight_decay * (o.decay != L2) * w
     if is_lamb:
         change *= torch.where((_norm(w) > 0) & (_norm(change) > 0), _norm(w) / _norm(change), 1)
     return w - step.learning_rate * change
@@ -215,6 +248,40 @@ def _lars(w: Tensor, g: Tensor, state: State, step: Step) -> Tensor:
     return w - state["momentum1"].mul_(o.momentum).add_(rate * (g + o.weight_decay * w))
 
 
+def _sgd_momentum(w: Tensor, g: Tensor, state: State, step: Step) -> Tensor:
+    o = step.settings
+    g = g + o.weight_decay * w
+    velocity = state["momentum1"].mul_(o.momentum).add_(g)
+    return w - step.learning_rate * (g + o.momentum * velocity if o.nesterov else velocity)
+
+
+def _rmsprop(w: Tensor, g: Tensor, state: State, step: Step) -> Tensor:
+    o = step.settings
+    g = g + o.weight_decay * w
+    mean = state["momentum1"].mul_(o.ema_beta).addcmul_(g, g, value=1 - o.ema_beta)
+    return w - step.learning_rate * g / (mean.sqrt() + o.eps)
+
+
+def _ftrl(w: Tensor, g: Tensor, state: State, step: Step) -> Tensor:
+    o, rate = step.settings, step.learning_rate
+    if rate == 0:  # as a warm-up may start
+        return w
+    before = _sums(state, o) ** -o.ftrl_learning_rate_power
+    after = state["momentum1"].addcmul_(g, g) ** -o.ftrl_learning_rate_power
+    linear = state["momentum2"].add_(g - (after - before) / rate * w)
+    excess = linear.clamp(-o.ftrl_l1_reg, o.ftrl_l1_reg) - linear
+    divisor = (o.ftrl_beta + after) / rate + o.ftrl_l2_reg
+    return torch.where(divisor > 0, excess / divisor, w)
+
+
+def _rowwise_rmsprop_ar(w: Tensor, g: Tensor, state: State, step: Step) -> Tensor:
+    o, rate = step.settings, step.learning_rate
+    squares = g.square().mean(1, keepdim=True)
+    mean = state["momentum1"].mul_(o.ema_beta).add_(squares, alpha=1 - o.ema_beta)
+    kept = (1 - rate * o.ar_alpha * _gap(state, step)).clamp(min=max(o.min_shrinkage, 0))
+    return kept * w - rate / (mean.sqrt() + o.eps) * g
+
+
 RULES: dict[float, Callable[[Tensor, Tensor, State, Step], Tensor]] = {
     Rule.SGD: _sgd,
     Rule.ADAGRAD: _adagrad,
@@ -226,4 +293,8 @@ RULES: dict[float, Callable[[Tensor, Tensor, State, Step], Tensor]] = {
     Rule.LAMB: partial(_adam, is_lamb=True),
     Rule.PARTIAL_ROWWISE_LAMB: partial(_adam, is_lamb=True),
     Rule.LARS: _lars,
+    Rule.SGD_MOMENTUM: _sgd_momentum,
+    Rule.RMSPROP: _rmsprop,
+    Rule.FTRL: _ftrl,
+    Rule.ROWWISE_RMSPROP_AR: _rowwise_rmsprop_ar,
 }
