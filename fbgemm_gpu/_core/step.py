@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fbgemm_gpu._core import scaling
 from fbgemm_gpu._core.accumulation import Accumulator
+from fbgemm_gpu._core.derivatives import Undifferentiated, followed_lookup, is_transformed
 from fbgemm_gpu._core.errors import UsageError, ensure
 from fbgemm_gpu._core.optimizer import RowOptimizer, has_values
 from fbgemm_gpu._core.rows import Batch, Rows, RowSource, Tensors
@@ -49,7 +50,7 @@ class Step:
     tensors: `warning` counts repairs. `trigger` is the weights if they take a gradient, and else a
         parameter that only makes the backward pass run; the tables train while it requires one.
     learner: an optimizer, or else what sums the gradient that is handed back.
-    mask: changes a backward pass before the optimizer sees it.
+    mask: changes a backward pass before the learner sees it.
     observer: is given each eager forward pass's indices, offsets, batch sizes and output.
     hooks: are given the output's gradient after each update.
     """
@@ -60,7 +61,7 @@ class Step:
     output_dtype: int
     tensors: Tensors
     source: RowSource
-    learner: RowOptimizer | Callable[[Tensor, Rows, Batch], Tensor]
+    learner: RowOptimizer | Callable[[Tensor, Rows, Batch], Tensor | None]
     accumulator: Accumulator | None = None
     mask: Callable[[Batch, Tensor], tuple[Batch, Tensor]] | None = None
     observer: Callable[[Tensor, Tensor, BatchSizes | None, Tensor], None] | None = None
@@ -98,8 +99,15 @@ class Step:
         inputs = widened(indices), widened(offsets), blocks, wanted, size, is_training
         if torch.compiler.is_compiling():
             return _Lookup.apply(trigger, per_sample_weights, output, self, *inputs)
-        apply = _Lookup.apply if torch._C._are_functorch_transforms_active() else _apply_lookup
-        found = apply(trigger, per_sample_weights, output, self, *inputs)
+        if not is_transformed():
+            found = _apply_lookup(trigger, per_sample_weights, output, self, *inputs)
+        elif self._optimizer is None and output is None:
+            batch = self.batch(*inputs[:2], per_sample_weights, blocks)
+            found = self.source.read(batch, partial(self._follow, size, wanted))
+        else:
+            raise NotImplementedError(
+                "tables with a fused optimizer take only a plain backward pass"
+            )
         if self.observer is not None:
             self.observer(indices, offsets, sizes, found)
         return found
@@ -171,6 +179,13 @@ class Step:
         ops._tbe_lookup_into.default(*arguments, blocks, output)
         return output
 
+    def _follow(self, size: int, wanted: Tensor | None, rows: Rows, batch: Batch) -> Tensor:
+        bags = (batch.offsets.shape[0] - 1) // len(self.dims)
+        height = batch.indices.shape[0] if batch.pooling == UNPOOLED else bags
+        shape = torch.Size((height, self._width) if batch.blocks is None else (size,))
+        found = followed_lookup(shape.numel(), wanted, rows, batch)
+        return found.view(shape).to(output_dtype_of(self.output_dtype))
+
     def _weigh(self, gradient: Tensor, wanted: Tensor | None, rows: Rows, batch: Batch) -> Tensor:
         """The gradient of the sample weights."""
         rows, batch, decay = self._current(rows, batch)
@@ -185,32 +200,68 @@ class Step:
         found = ops._tbe_sample_weight_gradient(*lookups, gradient)
         return found if decay is None else found * decay
 
-    def _backward(
-        self, batch: Batch, gradient: Tensor, wanted: Tensor | None, trains: bool, weighs: bool
+    def _hand_back(
+        self,
+        weights: Tensor,
+        gradient: Tensor,
+        wanted: Tensor | None,
+        trains: bool,
+        weighs: bool,
+        rows: Rows,
+        batch: Batch,
     ) -> tuple[Tensor | None, Tensor | None]:
-        """The gradients of the trigger and of the sample weights."""
-        optimizer, source, scaler = self._optimizer, self.source, None
-        if optimizer is not None:
-            if scaling.scalers:
-                if not has_values(gradient):
-                    raise NotImplementedError("a saved program cannot be compiled for GradScaler")
-                scaler = scaling.current()
-            gradient = optimizer.accept(gradient if scaler is None else scaler._unscaled(gradient))
-        of_factors = None
+        """The gradients of the weights, as the forward pass had them, and of the sample weights."""
+        assert not isinstance(self.learner, RowOptimizer)
+        rows = Rows(weights, rows.layout)
+        if self.mask is not None:
+            batch, gradient = self.mask(batch, gradient)
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            # Through aliases, since one input may have been computed from the other.
+            weights = torch.ops.aten.alias(weights)
+            factors = torch.ops.aten.alias(batch.per_sample_weights) if weighs else batch[2]
+            own = Rows(weights, rows.layout), batch._replace(per_sample_weights=factors)
+            output, inputs = (
+                self._follow(gradient.numel(), wanted, *own),
+                [weights] * trains + [factors] * weighs,
+            )
+            found = torch.autograd.grad(
+                output, inputs, gradient, create_graph=True, allow_unused=True
+            )
+            return found[0] if trains else None, found[-1] if weighs else None
+        of_factors = self._weigh(gradient, wanted, rows, batch) if weighs else None
+        return self.learner(gradient, rows, batch) if trains else None, of_factors
+
+    def _train(
+        self,
+        trigger: Tensor,
+        gradient: Tensor,
+        wanted: Tensor | None,
+        trains: bool,
+        weighs: bool,
+        batch: Batch,
+    ) -> Tensor | None:
+        """Returns the gradient of the sample weights."""
+        optimizer, scaler, of_factors = self._optimizer, None, None
+        assert optimizer is not None
+        if scaling.scalers:
+            if not has_values(gradient):
+                raise NotImplementedError("a saved program cannot be compiled for GradScaler")
+            scaler = scaling.current()
+        accepted = optimizer.accept(gradient if scaler is None else scaler._unscaled(gradient))
         if weighs:
-            of_factors = source.read(batch, partial(self._weigh, gradient, wanted))
+            of_factors = self.source.read(batch, partial(self._weigh, accepted, wanted))
             of_factors = of_factors if scaler is None else scaler._rescaled(of_factors)
+            if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+                of_factors = Undifferentiated.apply(of_factors, gradient, trigger)
         if not trains:
-            return None, of_factors
-        if not isinstance(self.learner, RowOptimizer):
-            return source.read(batch, partial(self.learner, gradient)), of_factors
+            return of_factors
         if scaler is None:
-            self._learn(batch, gradient)
+            self._learn(batch, accepted)
         else:
             # By then the caller may have filled its tensors with the next batch.
             copies = (x.detach().clone() if isinstance(x, Tensor) else x for x in batch)
-            scaler._postpone(partial(self._learn, Batch._make(copies), gradient))
-        return None, of_factors
+            scaler._postpone(partial(self._learn, Batch._make(copies), accepted))
+        return of_factors
 
     def _learn(self, batch: Batch, gradient: Tensor) -> None:
         if self.mask is not None:
@@ -242,9 +293,12 @@ class _Lookup(torch.autograd.Function):
         size: int,
         is_training: bool,
     ) -> Tensor:
-        # The weights are not saved: other steps may update them before this one's backward.
-        ctx.save_for_backward(indices, offsets, factors, blocks, wanted)
-        ctx.step, ctx.is_training = step, is_training
+        # Saved weights must not change before the backward pass, which a fused table's do.
+        is_read = step._optimizer is None and factors is not None and factors.requires_grad
+        ctx.save_for_backward(
+            indices, offsets, factors, blocks, wanted, trigger if is_read else None
+        )
+        ctx.step, ctx.is_training, ctx.trigger = step, is_training, trigger
         warning = step.tensors["warning"]
         if torch.compiler.is_compiling() and not step.counts_repairs:
             # A graph that writes to none of its inputs is faster, and can be recomputed.
@@ -254,10 +308,14 @@ class _Lookup(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        indices, offsets, factors, blocks, wanted = ctx.saved_tensors
+        indices, offsets, factors, blocks, wanted, _ = ctx.saved_tensors
         trains, weighs, chains = ctx.needs_input_grad[:3]
         batch = ctx.step.batch(indices, offsets, factors, blocks, None, ctx.is_training)
-        found = ctx.step._backward(batch, gradient, wanted, trains, weighs)
+        step, needs = ctx.step, (ctx.trigger, gradient, wanted, trains, weighs)
+        if step._optimizer is None:
+            found = step.source.read(batch, partial(step._hand_back, *needs))
+        else:
+            found = None, step._train(*needs, batch)
         return (*found, gradient if chains else None, *[None] * 7)
 
 

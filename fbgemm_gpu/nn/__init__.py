@@ -1,5 +1,16 @@
 """Embedding modules for models written in plain PyTorch."""
 
+from fbgemm_gpu.nn._clipping import clip_grad_norm_
+from fbgemm_gpu.nn._collection import EmbeddingBagCollection
+from fbgemm_gpu.nn._convert import convert
+from fbgemm_gpu.nn._embedding import Embedding, EmbeddingBag
 from fbgemm_gpu.nn._fuse import fuse
 
-__all__ = ["fuse"]
+__all__ = [
+    "Embedding",
+    "EmbeddingBag",
+    "EmbeddingBagCollection",
+    "clip_grad_norm_",
+    "convert",
+    "fuse",
+]

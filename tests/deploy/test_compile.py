@@ -209,7 +209,7 @@ def test_inductor_makes_each_update_once_in_order_and_in_place(accumulated):
         torch.testing.assert_close(*gradients)
         for each in eager, model:
             each.tables.set_learning_rate(0.1 / (seed + 1))
-    assert model.tables._rounding[1] == 8 // accumulated  # the count of updates
+    assert model.tables.rounding[1] == 8 // accumulated  # the count of updates
     torch.testing.assert_close(model.state_dict(), eager.state_dict())
 
 

@@ -1,0 +1,169 @@
+"""Tables that are ordinary parameters: their step, their sparse gradient, and who takes it."""
+
+import weakref
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, Protocol, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from fbgemm_gpu._core import scaling
+from fbgemm_gpu._core.derivatives import is_transformed
+from fbgemm_gpu._core.rows import Batch, InPlace, Rows
+from fbgemm_gpu._core.saved import is_being_saved
+from fbgemm_gpu._core.step import Step, sparse_gradient
+from fbgemm_gpu._core.tables import FORMATS, Tables
+from fbgemm_gpu.ops.tbe._bounds import FATAL
+
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+Result = TypeVar("Result")
+Lookup = tuple[Tensor, Rows, Batch]  # with its output's gradient first
+Mask = Callable[[Batch, Tensor], tuple[Batch, Tensor]]
+
+
+class Learner(Protocol):
+    def _update_in_backward(self, weight: Tensor, lookups: list[Lookup]) -> None: ...
+
+
+modules: "weakref.WeakSet[Any]" = weakref.WeakSet()
+# By the id of a weight, which its optimizer keeps alive.
+learners: "weakref.WeakValueDictionary[int, Learner]" = weakref.WeakValueDictionary()
+
+
+def table_ids() -> set[int]:
+    """Those of all weights that get a sparse gradient."""
+    return {id(module._parameters.get("weight")) for module in list(modules) if module.sparse}
+
+
+def has_kernels(weight: Tensor) -> bool:
+    is_here = weight.is_cpu or weight.is_cuda
+    return is_here and weight.dtype in DTYPES and weight.is_contiguous() and weight.numel() > 0
+
+
+def summed(gradient: Tensor) -> Tensor:
+    """As a sparse tensor that has each row once."""
+    if not gradient.is_sparse:
+        return gradient.to_sparse(1)
+    if gradient.is_cpu and not gradient.is_coalesced() and gradient.sparse_dim() == 1:
+        # Autograd forgets that a gradient is coalesced when it stores it.
+        rows = gradient._indices().numpy()[0]
+        if (rows[1:] > rows[:-1]).all():
+            return gradient._coalesced_(True)
+    return gradient.coalesce()
+
+
+def _keep_summed(weight: Tensor) -> None:
+    """Other uses of a table may add any kind of gradient."""
+    gradient = weight.grad
+    if gradient is not None and (gradient.is_cpu or gradient.is_cuda):
+        weight.grad = summed(gradient)
+
+
+def watch(weight: Tensor | None) -> None:
+    """Has a table's `grad` be sparse and summed. No copy of a parameter keeps its hooks."""
+    if type(weight) is nn.Parameter and weight.requires_grad:
+        hooks = weight._post_accumulate_grad_hooks
+        if not hooks or _keep_summed not in hooks.values():
+            weight.register_post_accumulate_grad_hook(_keep_summed)
+
+
+def _may_break_graph() -> bool:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+    from torch._dynamo.utils import _get_error_on_graph_break
+
+    return not (InstructionTranslator.current_tx().one_graph or _get_error_on_graph_break())
+
+
+# What `torch.compiler.assume_constant_result` does, without the second that its import takes.
+_may_break_graph._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+@torch._disable_dynamo
+def outside_graph(call: Callable[..., Result], *arguments: Any) -> Result:
+    return call(*arguments)
+
+
+def leaves_graph(module: Any, indices: Tensor) -> bool:
+    """Inductor cannot add a sparse gradient to another, so a table that trains stays outside."""
+    if not torch.compiler.is_dynamo_compiling() or is_being_saved(indices):
+        return False
+    trains = module.sparse and module.weight.requires_grad and torch.is_grad_enabled()
+    return trains and _may_break_graph()
+
+
+def is_eager(module: Any, weight: Tensor, indices: Tensor) -> bool:
+    """If not, PyTorch's own operator runs, which tracers, transforms and subclasses all know."""
+    if torch.compiler.is_compiling() or type(indices) is not Tensor or indices.is_nested:
+        return False
+    if type(weight) not in (nn.Parameter, Tensor) or torch.jit.is_tracing() or is_transformed():
+        return False
+    if weight.requires_grad and torch.is_grad_enabled():
+        if not (module.sparse and weight.is_leaf):
+            return False
+        watch(weight)
+    return weight.is_cpu or weight.is_cuda
+
+
+@lru_cache(maxsize=4096)
+def layout_of(
+    rows: tuple[int, ...], dim: int, tables: tuple[int, ...], dtype: torch.dtype
+) -> Tensor:
+    with torch.inference_mode(False):
+        return Tables(list(rows), [dim] * len(rows), list(tables)).layout(dtype)
+
+
+@lru_cache(maxsize=256)
+def even_offsets(bags: int, length: int, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.arange(bags + 1, device=device) * length
+
+
+def step_of(
+    weight: Tensor, layout: Tensor, pooling: int, bounds: int = FATAL, mask: Mask | None = None
+) -> Step:
+    """Made for each call, since PyTorch has many ways to give a module another weight."""
+    tensors = {"trigger": weight, "weights": weight, "warning": even_offsets(0, 0, weight.device)}
+    dims, source = [weight.shape[1]] * layout.shape[0], InPlace(tensors, layout)
+    modes = pooling, bounds, int(FORMATS[weight.dtype])
+    return Step(dims, *modes, tensors, source, _gradient, mask=mask)
+
+
+class _Pass:
+    """The lookups of one backward pass whose tables are updated at its end, each once."""
+
+    def __init__(self) -> None:
+        self.lookups: dict[Tensor, list[Lookup]] = {}
+
+    @classmethod
+    def current(cls) -> "_Pass":
+        own = _passes.get(task := torch._C._current_graph_task_id())
+        if own is None:
+            own = _passes[task] = cls()
+            torch.autograd.Variable._execution_engine.queue_callback(own)
+        return own
+
+    def __call__(self) -> None:
+        for weight, lookups in self.lookups.items():
+            learners[id(weight)]._update_in_backward(weight, lookups)
+
+
+_passes: "weakref.WeakValueDictionary[int, _Pass]" = weakref.WeakValueDictionary()
+
+
+def _is_accumulated(weight: Tensor) -> bool:
+    """False under `torch.autograd.grad`, and where `backward` is told of other inputs."""
+    try:
+        return torch._C._will_engine_execute_node(
+            torch.autograd.graph.get_gradient_edge(weight).node
+        )
+    except RuntimeError:  # its answer for a leaf whose gradient is handed back
+        return False
+
+
+def _gradient(gradient: Tensor, rows: Rows, batch: Batch) -> Tensor | None:
+    weight = rows.weights
+    if id(weight) in learners and scaling.current() is None and _is_accumulated(weight):
+        _Pass.current().lookups.setdefault(weight, []).append((gradient, rows, batch))
+        return None
+    return sparse_gradient(gradient, rows, batch)
