@@ -14,6 +14,7 @@ find_library(TORCH_CPU torch_cpu PATHS "${TORCH_FOLDER}/lib" NO_DEFAULT_PATH REQ
 file(GLOB bindings CONFIGURE_DEPENDS fbgemm_gpu/csrc/*.cpp)
 if(FBGEMM_INFERENCE_ONLY)
   list(FILTER bindings EXCLUDE REGEX "/tbe_training.cpp$")
+  add_compile_definitions(FBGEMM_INFERENCE_ONLY)
 endif()
 add_library(fbgemm_ops SHARED ${bindings} ${FBGEMM_CPU_OBJECTS})
 target_include_directories(fbgemm_ops SYSTEM PRIVATE "${TORCH_FOLDER}/include")
@@ -24,7 +25,7 @@ fbgemm_precompile(fbgemm_ops <torch/csrc/stable/library.h> <torch/csrc/stable/te
 fbgemm_join_folders(fbgemm_ops ${bindings})
 # Those that include stable/ops.h stay apart, as its `contiguous` would make ours ambiguous. So do
 # those that share operands.h with them.
-list(FILTER bindings INCLUDE REGEX "/(binding|interaction|jagged_math|pooled|rowmap|sparse_bucketize).cpp$")
+list(FILTER bindings INCLUDE REGEX "/(attention|binding|interaction|jagged_math|pooled|retrieval|rowmap|sparse_bucketize).cpp$")
 set_source_files_properties(${bindings} PROPERTIES UNITY_GROUP with_torch_operators)
 # Bindings hold no loops, and -O1 halves their build time.
 target_compile_options(fbgemm_ops PRIVATE -O1)

@@ -195,13 +195,13 @@ class LargestTensor(TorchDispatchMode):
 
 def test_one_long_segment_makes_no_plain_implementation_pad_the_others():
     offsets = offsets_of([[0] * length for length in [2000, *[1] * 2000]])
-    x = torch.randn(4000, 2)
+    x, options = torch.randn(4000, 2), (None, None, None, 2000, 0, False, 1.0, 1.0, False)
     for name, args, most in [
         ("jagged_softmax_forward", (x, offsets, 2000), 2 * x.numel()),
         ("jagged_softmax_backward", (x, x, offsets, 2000), 2 * x.numel()),
         ("jagged_dense_bmm_forward", (x, offsets, torch.randn(2001, 2, 2), 2000), 2 * x.numel()),
         ("jagged_jagged_bmm", (x, x, offsets, 2000), 2 * x.numel()),
-        ("sll_jagged_flash_attention_basic", (x, x, x, offsets, 2000), 128 * 2000),
+        ("_attend", (*[x[:, None]] * 3, None, None, offsets, *options), 128 * 2000),
     ]:
         with LargestTensor() as largest:
             OPERATORS[name].plain(*args)

@@ -26,6 +26,7 @@ class TableModule(PickledModule):
 
     current_device: torch.device
     _tables: Tables
+    _layout: Tensor
     _PARTS: tuple[str, ...] = ()  # attributes that `_restore_derived` makes, which no pickle holds
 
     def log(self, msg: str) -> None:
@@ -41,6 +42,10 @@ class TableModule(PickledModule):
 
     def _own_weights(self) -> Tensor:
         raise NotImplementedError
+
+    def _has_a_row_for_each_id(self) -> bool:
+        """Whether `_own_weights()` holds each id's row where `_layout` says."""
+        return True
 
     def _notes(self) -> dict[str, Any]:
         """What goes into a state dict's metadata, as FBGEMM has no key for it."""

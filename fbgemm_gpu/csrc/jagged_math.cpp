@@ -1,4 +1,4 @@
-// Sums, softmax, matrix products and attention.
+// Sums, softmax and matrix products.
 #include "fbgemm_cpu/jagged_math.h"
 
 #include <torch/csrc/stable/ops.h>
@@ -164,65 +164,6 @@ std::tuple<Tensor, Tensor> weighted_sums_backward(const Tensor& grad_output, con
   return {grad_weights.tensor, grad_values.tensor};
 }
 
-// Checked arguments of attention, with or without a first dimension of heads.
-struct Attention {
-  Attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& strided_offsets,
-            int64_t limit, bool use_mask)
-      : dim(q.dim() == 3),
-        queries(Operand::first(q, "q_weights", dim)),
-        keys(queries.with(alike(k, "k_weights", q.size(-1)), "k_weights", dim)),
-        values(queries.with(alike(v, "v_weights", v.dim() ? v.size(-1) : 0), "v_weights", dim)),
-        offsets(strided_offsets, "offsets"),
-        layout{dim ? q.size(0) : 1, offsets, limit, use_mask} {
-    require_not_negative(limit, "max_seq_len");
-  }
-
-  const Tensor& alike(const Tensor& tensor, const char* name, int64_t columns) const {
-    std::vector<int64_t> shape = sizes_of(queries.tensor);
-    shape.back() = columns;
-    require_shape(tensor, name, shape);
-    return tensor;
-  }
-
-  Tensor forward() const {
-    const Operand output = values.output_like(dim);
-    fbgemm_cpu::jagged_attention({queries, keys, values}, layout, output);
-    return output.tensor;
-  }
-
-  int dim;
-  Operand queries, keys, values;
-  Argument offsets;
-  fbgemm_cpu::AttentionLayout layout;
-};
-
-Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& offsets,
-                 int64_t limit, bool use_mask, bool /* allow_tf32 */) {
-  require_dims(q, "q_weights", 2);
-  return Attention(q, k, v, offsets, limit, use_mask).forward();
-}
-
-Tensor multi_head_attention(const Tensor& q, const Tensor& k, const Tensor& v,
-                            const Tensor& offsets, int64_t limit, bool /* allow_tf32 */) {
-  require_dims(q, "q_weights", 3);
-  return Attention(q, k, v, offsets, limit, false).forward();
-}
-
-std::tuple<Tensor, Tensor, Tensor> attention_backward(const Tensor& grad, const Tensor& q,
-                                                      const Tensor& k, const Tensor& v,
-                                                      const Tensor& offsets, int64_t limit,
-                                                      bool use_mask) {
-  if (q.dim() != 2) require_dims(q, "q_weights", 3);
-  require_shape(grad, "grad_output", sizes_of(v));
-  const Attention in(q, k, v, offsets, limit, use_mask);
-  const Operand grad_q = in.queries.output_like(in.dim), grad_k = in.keys.output_like(in.dim),
-                grad_v = in.values.output_like(in.dim);
-  fbgemm_cpu::jagged_attention_backward(in.values.with(grad, "grad_output", in.dim),
-                                        {in.queries, in.keys, in.values}, in.layout,
-                                        {grad_q, grad_k, grad_v});
-  return {grad_q.tensor, grad_k.tensor, grad_v.tensor};
-}
-
 }  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(fbgemm, CPU, m) {
@@ -240,9 +181,6 @@ STABLE_TORCH_LIBRARY_IMPL(fbgemm, CPU, m) {
   bind<"batched_dense_vec_jagged_2d_mul", weighted_sums>(m);
   bind<"batched_dense_vec_jagged_2d_mul_forward", weighted_sums>(m);
   bind<"batched_dense_vec_jagged_2d_mul_backward", weighted_sums_backward>(m);
-  bind<"sll_jagged_flash_attention_basic", attention>(m);
-  bind<"sll_multi_head_jagged_flash_attention", multi_head_attention>(m);
-  bind<"_jagged_attention_backward", attention_backward>(m);
 }
 
 }  // namespace fbgemm_gpu

@@ -46,7 +46,8 @@ _TWINS = (
     ("fp8_rowwise", "fp8_rowwise", "quantize_padded dequantize_padded"),
     ("mx4", "mx4", "_quantize _dequantize"),
     ("fp8_gemm", "fp8_gemm", "f8f8bf16_rowwise f8f8bf16_rowwise_batched"),
-    ("attention", "sll.attention", "attention multi_head_attention attention_backward"),
+    ("attention", "attention", "attend attend_backward"),
+    ("retrieval", "retrieval", "top_k gather_dot to_queries to_rows"),
     ("devices", "pooled_exchange", "merge"),
 )
 _OLDEST_TRITON = (3, 6)

@@ -61,5 +61,10 @@ GEMM_BAND = 8
 # Sequences in recommendation are short, and the operands are FP32.
 ATTENTION_TILE = Tile(rows=32, columns=32, threads=128)
 ATTENTION_WIDEST = 128
-# For one sequence, so that a generous max_seq_len does not start idle programs without end.
-ATTENTION_MOST_PROGRAMS = 64
+# Programs add to different copies of a bias's gradient, so that few wait for one address.
+ATTENTION_BIAS_COPIES = 32
+# A search keeps each query's results in registers. Its programs fill any GPU a few times over.
+SEARCH_TILE = Tile(rows=64, columns=32, threads=128)
+SEARCH_QUERIES, SEARCH_MOST_RESULTS, SEARCH_PROGRAMS = 16, 256, 512
+# The chosen rows of one query, which is many more than a bag has.
+CHOSEN = Budget(threads=128, values=2048, narrowest=16, widest=128)

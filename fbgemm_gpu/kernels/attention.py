@@ -1,7 +1,6 @@
 """Attention within jagged sequences, tile by tile, so that no score is ever stored."""
 
-import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -9,30 +8,39 @@ import triton.language as tl
 from torch import Tensor
 
 from fbgemm_gpu.kernels import _tiles
-from fbgemm_gpu.kernels._indexing import program, span
+from fbgemm_gpu.kernels._indexing import count_up_to, program, span
 from fbgemm_gpu.kernels._launch import divide_up, kernel, launch
 from fbgemm_gpu.kernels._numbers import load, store
 from fbgemm_gpu.kernels._rows import are_indices
 from fbgemm_gpu.kernels._target import target_of
 from fbgemm_gpu.ops._checks import FLOAT_DTYPES
+from fbgemm_gpu.ops.attention import Attention, Mask
+
+_CAUSAL, _LATER_ONLY = tl.constexpr(int(Mask.CAUSAL)), tl.constexpr(int(Mask.LATER_ONLY))
+
+
+class _Batch(NamedTuple):
+    """An operand is a tensor, and the strides of its rows and heads."""
+
+    q: Any
+    k: Any
+    v: Any
+    offsets: Tensor
+    rows: int
+    heads: int
+    limit: int
+    tiles: int  # the programs that share one head of one sequence
+    scale: float
+    factor: float
 
 
 @triton.jit
-def _sequence(offsets: tl.tensor, shape: tl.tuple) -> tuple[tl.tensor, ...]:
-    """This program's sequence, as a first row among all heads' and a length, and its first tile."""
-    rows, sequences, limit, tiles = shape
-    number, head = program() // tiles % sequences, program() // tiles // sequences
-    begin = tl.minimum(tl.maximum(tl.load(offsets + number).to(tl.int64), 0), rows)
-    end = tl.minimum(tl.maximum(tl.load(offsets + number + 1), begin), rows)
-    return head * rows + begin, tl.minimum(end - begin, limit), program() % tiles
-
-
-@triton.jit
-def _places(
-    first: tl.tensor, at: tl.tensor, length: tl.tensor, DIM: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    columns = tl.arange(0, _padded(DIM))[None, :]
-    return (first + at)[:, None] * DIM + columns, (at < length)[:, None] & (columns < DIM)
+def _sequence(batch: tl.tuple) -> tuple[tl.tensor, ...]:
+    """This program's head, first row and length, and then its first tile."""
+    number, head = program() // batch.tiles // batch.heads, program() // batch.tiles % batch.heads
+    begin = tl.minimum(tl.maximum(tl.load(batch.offsets + number).to(tl.int64), 0), batch.rows)
+    end = tl.minimum(tl.maximum(tl.load(batch.offsets + number + 1), begin), batch.rows)
+    return (head, begin, tl.minimum(end - begin, batch.limit)), program() % batch.tiles
 
 
 @triton.constexpr_function
@@ -42,203 +50,250 @@ def _padded(dim: int) -> int:
 
 
 @triton.jit
-def _rows(
-    x: tl.tensor, first: tl.tensor, at: tl.tensor, length: tl.tensor, DIM: tl.constexpr
-) -> tl.tensor:
-    places, mask = _places(first, at, length, DIM)
-    return load(x + places, mask)
+def _places(x: tl.tuple, sequence: tl.tuple, at: tl.tensor, DIM: tl.constexpr) -> tl.tuple:
+    head, first, length = sequence
+    columns = tl.arange(0, _padded(DIM))[None, :]
+    pointers = x[0] + (first + at)[:, None] * x[1] + head * x[2] + columns
+    return pointers, (at < length)[:, None] & (columns < DIM)
+
+
+@triton.jit
+def _rows(x: tl.tuple, sequence: tl.tuple, at: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+    pointers, mask = _places(x, sequence, at, DIM)
+    return load(pointers, mask)
 
 
 @triton.jit
 def _set_rows(
-    x: tl.tensor,
-    first: tl.tensor,
-    at: tl.tensor,
-    length: tl.tensor,
-    y: tl.tensor,
-    DIM: tl.constexpr,
+    x: tl.tuple, sequence: tl.tuple, at: tl.tensor, y: tl.tensor, DIM: tl.constexpr
 ) -> None:
-    places, mask = _places(first, at, length, DIM)
-    store(x + places, y, mask)
+    pointers, mask = _places(x, sequence, at, DIM)
+    store(pointers, y, mask)
 
 
 @triton.jit
-def _masked(x: tl.tensor, queries: tl.tensor, keys: tl.tensor, MASKS: tl.constexpr) -> tl.tensor:
-    return tl.where(keys[None, :] >= queries[:, None], x, 0.0) if MASKS else x
+def _by_position(
+    bias: tl.tuple, sequence: tl.tuple, queries: tl.tensor, keys: tl.tensor
+) -> tl.tensor:
+    """Each pair's place in a bias, which is given as a tensor and its number of columns."""
+    size = bias[1]
+    entries = tl.minimum(tl.maximum(size // 2 + keys[None, :] - queries[:, None], 0), size - 1)
+    return sequence[0] * size + entries
+
+
+@triton.jit
+def _by_time(bias: tl.tuple, sequence: tl.tuple, queries: tl.tensor, keys: tl.tensor) -> tl.tensor:
+    head, first, length = sequence
+    _, size, boundaries, query_times, key_times = bias
+    later = tl.load(query_times + first + queries, queries < length, other=0).to(tl.int64)
+    ahead = later[:, None] - tl.load(key_times + first + keys, keys < length, other=0)[None, :]
+    return head * size + count_up_to(boundaries, size - 1, tl.abs(ahead) & 0x7FFFFFFFFFFFFFFF)
+
+
+@triton.jit
+def _seen(sequence: tl.tuple, queries: tl.tensor, keys: tl.tensor, MASK: tl.constexpr) -> tl.tensor:
+    """The pairs that take part in the activation."""
+    last = queries if MASK == _CAUSAL else queries * 0 + sequence[2]
+    return (keys[None, :] < sequence[2]) & (keys[None, :] <= last[:, None])
+
+
+@triton.jit
+def _masked(x: tl.tensor, queries: tl.tensor, keys: tl.tensor, MASK: tl.constexpr) -> tl.tensor:
+    return tl.where(keys[None, :] >= queries[:, None], x, 0.0) if MASK == _LATER_ONLY else x
 
 
 @kernel
 def _attend(
-    q: tl.tensor,
-    k: tl.tensor,
-    v: tl.tensor,
-    offsets: tl.tensor,
-    shape: tl.tuple,
-    factor: tl.tensor,
-    output: tl.tensor,
-    gradient: tl.tensor,
+    batch: tl.tuple,
+    position_bias: tl.tuple,
+    time_bias: tl.tuple,
+    output: tl.tuple,
+    gradient: tl.tuple,
     notes: tl.tensor,
     D: tl.constexpr,
     E: tl.constexpr,
-    MASKS: tl.constexpr,
+    MASK: tl.constexpr,
+    IS_SILU: tl.constexpr,
     PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
     """With a `gradient`, notes each query's log-sum-exp and gradient·output in place of output."""
-    first, length, tile = _sequence(offsets, shape)
+    sequence, tile = _sequence(batch)
+    head, first, length = sequence
     while tile * ROWS < length:
         queries = span(tile, ROWS)
-        own = _rows(q, first, queries, length, D)
-        peak = tl.full([ROWS], float("-inf"), tl.float32)
+        own = _rows(batch.q, sequence, queries, D)
+        peak = tl.full([ROWS], -3e38, tl.float32)  # finite, since a bias may hide a whole tile
         total = tl.zeros([ROWS], tl.float32)
         sums = tl.zeros([ROWS, _padded(E)], tl.float32)
         other = tile * 0
-        while other * ROWS < length:
+        while other * ROWS < (tile * ROWS + 1 if MASK == _CAUSAL else length):
             keys = span(other, ROWS)
-            scores = tl.dot(own, _rows(k, first, keys, length, D).T, input_precision=PRECISION)
-            scores = tl.where(keys[None, :] < length, scores, float("-inf"))
-            new_peak = tl.maximum(peak, tl.max(scores, 1))
-            shrink, weights = tl.exp(peak - new_peak), tl.exp(scores - new_peak[:, None])
-            total, peak = total * shrink + tl.sum(weights, 1), new_peak
-            weights, values = (
-                _masked(weights, queries, keys, MASKS),
-                _rows(v, first, keys, length, E),
+            scores = tl.dot(own, _rows(batch.k, sequence, keys, D).T, input_precision=PRECISION)
+            scores *= batch.scale
+            if position_bias is not None:
+                scores += tl.load(
+                    position_bias[0] + _by_position(position_bias, sequence, queries, keys)
+                )
+            if time_bias is not None:
+                scores += tl.load(time_bias[0] + _by_time(time_bias, sequence, queries, keys))
+            seen = _seen(sequence, queries, keys, MASK)
+            if IS_SILU:
+                weights = tl.where(seen, scores / (1 + tl.exp(-scores)), 0.0)
+            else:
+                scores = tl.where(seen, scores, float("-inf"))
+                new_peak = tl.maximum(peak, tl.max(scores, 1))
+                shrink, weights = tl.exp(peak - new_peak), tl.exp(scores - new_peak[:, None])
+                total, peak = total * shrink + tl.sum(weights, 1), new_peak
+                sums *= shrink[:, None]
+            values = _rows(batch.v, sequence, keys, E)
+            sums = tl.dot(
+                _masked(weights, queries, keys, MASK), values, sums, input_precision=PRECISION
             )
-            sums = tl.dot(weights, values, sums * shrink[:, None], input_precision=PRECISION)
             other += 1
-        sums *= (factor / total)[:, None]
+        sums *= batch.factor if IS_SILU else (batch.factor / total)[:, None]
         if gradient is None:
-            _set_rows(output, first, queries, length, sums, E)
+            _set_rows(output, sequence, queries, sums, E)
         else:
-            along = tl.sum(sums * _rows(gradient, first, queries, length, E), 1)
-            tl.store(notes + (first + queries) * 2, peak + tl.log(total), queries < length)
-            tl.store(notes + (first + queries) * 2 + 1, along, queries < length)
-        tile += shape[3]
+            own_notes = notes + ((first + queries) * batch.heads + head) * 2
+            along = tl.sum(sums * _rows(gradient, sequence, queries, E), 1)
+            tl.store(own_notes, peak + tl.log(total), queries < length)
+            tl.store(own_notes + 1, along, queries < length)
+        tile += batch.tiles
 
 
 @kernel
 def _differentiate(
-    q: tl.tensor,
-    k: tl.tensor,
-    v: tl.tensor,
-    offsets: tl.tensor,
-    shape: tl.tuple,
-    factor: tl.tensor,
-    gradient: tl.tensor,
+    batch: tl.tuple,
+    position_bias: tl.tuple,
+    time_bias: tl.tuple,
+    gradient: tl.tuple,
     notes: tl.tensor,
-    result: tl.tensor,
-    v_result: tl.tensor,
+    result: tl.tuple,
+    v_result: tl.tuple,
+    bias_sums: tl.tuple,
     D: tl.constexpr,
     E: tl.constexpr,
-    MASKS: tl.constexpr,
+    MASK: tl.constexpr,
+    IS_SILU: tl.constexpr,
     PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """The gradient of a tile of queries or, given `v_result`, of a tile of keys and values."""
-    first, length, tile = _sequence(offsets, shape)
+    """Gradients of a tile of queries and the biases or, given `v_result`, of keys and values."""
+    sequence, tile = _sequence(batch)
+    head, first, length = sequence
     while tile * ROWS < length:
         sums = tl.zeros([ROWS, _padded(D)], tl.float32)
         v_sums = tl.zeros([ROWS, _padded(E)], tl.float32)
-        other = tile * 0
-        while other * ROWS < length:
+        other, end = tile * 0, length
+        if MASK == _CAUSAL and v_result is None:
+            end = tile * ROWS + 1
+        elif MASK == _CAUSAL:
+            other = tile
+        while other * ROWS < end:
             queries = span(tile if v_result is None else other, ROWS)
             keys = span(other if v_result is None else tile, ROWS)
-            q_rows, k_rows = _rows(q, first, queries, length, D), _rows(k, first, keys, length, D)
-            grad, v_rows = (
-                _rows(gradient, first, queries, length, E),
-                _rows(v, first, keys, length, E),
-            )
-            own_notes, live = notes + (first + queries)[:, None] * 2, queries[:, None] < length
-            scores = tl.dot(q_rows, k_rows.T, input_precision=PRECISION) - load(own_notes, live)
-            weights = tl.where(live & (keys[None, :] < length), tl.exp(scores), 0.0)
-            pulls = tl.dot(grad, v_rows.T, input_precision=PRECISION) * factor
-            changes = weights * (_masked(pulls, queries, keys, MASKS) - load(own_notes + 1, live))
+            q_rows, k_rows = _rows(batch.q, sequence, queries, D), _rows(batch.k, sequence, keys, D)
+            grad, v_rows = _rows(gradient, sequence, queries, E), _rows(batch.v, sequence, keys, E)
+            scores = tl.dot(q_rows, k_rows.T, input_precision=PRECISION) * batch.scale
+            if position_bias is not None:
+                positions = _by_position(position_bias, sequence, queries, keys)
+                scores += tl.load(position_bias[0] + positions)
+            if time_bias is not None:
+                times = _by_time(time_bias, sequence, queries, keys)
+                scores += tl.load(time_bias[0] + times)
+            live = queries[:, None] < length
+            seen = live & _seen(sequence, queries, keys, MASK)
+            pulls = tl.dot(grad, v_rows.T, input_precision=PRECISION) * batch.factor
+            pulls = _masked(pulls, queries, keys, MASK)
+            if IS_SILU:
+                gates = tl.where(seen, 1 / (1 + tl.exp(-scores)), 0.0)
+                weights = scores * gates
+                changes = pulls * (gates + weights * (1 - gates))
+            else:
+                own_notes = notes + ((first + queries)[:, None] * batch.heads + head) * 2
+                weights = tl.where(seen, tl.exp(scores - load(own_notes, live)), 0.0)
+                changes = weights * (pulls - load(own_notes + 1, live))
             if v_result is None:
                 sums = tl.dot(changes, k_rows, sums, input_precision=PRECISION)
+                # In FP64, the order of the additions seldom reaches the bits of an FP32 result.
+                copy, terms = program() % bias_sums[2] * batch.heads, changes.to(tl.float64)
+                if position_bias is not None:
+                    own_sums = bias_sums[0] + copy * position_bias[1]
+                    tl.atomic_add(own_sums + positions, terms, seen, sem="relaxed")
+                if time_bias is not None:
+                    own_sums = bias_sums[1] + copy * time_bias[1]
+                    tl.atomic_add(own_sums + times, terms, seen, sem="relaxed")
             else:
                 sums = tl.dot(changes.T, q_rows, sums, input_precision=PRECISION)
-                weights = _masked(weights, queries, keys, MASKS) * factor
+                weights = _masked(weights, queries, keys, MASK) * batch.factor
                 v_sums = tl.dot(weights.T, grad, v_sums, input_precision=PRECISION)
             other += 1
-        _set_rows(result, first, span(tile, ROWS), length, sums, D)
+        _set_rows(result, sequence, span(tile, ROWS), sums * batch.scale, D)
         if v_result is not None:
-            _set_rows(v_result, first, span(tile, ROWS), length, v_sums, E)
-        tile += shape[3]
+            _set_rows(v_result, sequence, span(tile, ROWS), v_sums, E)
+        tile += batch.tiles
 
 
-class _Problem:
-    def __init__(
-        self, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, limit: int, masks: bool, tf32: bool
-    ) -> None:
-        self.inputs = [x.detach().contiguous() for x in (q, k, v, offsets)]
-        self.limit, self.masks = limit, masks
-        # TF32 holds FP16 and BF16 exactly. For FP32, PyTorch's own setting must allow it too.
-        may_round = tf32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-        self.is_tf32 = target_of(q.device).has_tf32 and (q.dtype != torch.float32 or may_round)
-
-    @staticmethod
-    def is_served(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, limit: int) -> bool:
-        return (
-            q.dim() >= 2
-            and q.dtype == k.dtype == v.dtype in FLOAT_DTYPES
-            and (q.shape, q.shape[:-1]) == (k.shape, v.shape[:-1])
-            and are_indices(offsets)
-            and min(q.numel(), v.numel(), offsets.numel(), limit) > 0
-            and max(q.shape[-1], v.shape[-1]) <= _tiles.ATTENTION_WIDEST
-        )
-
-    def run(self, function: Any, *arguments: Tensor | None) -> None:
-        q, _, v, offsets = self.inputs
-        rows, sequences, tile = q.shape[-2], offsets.numel() - 1, _tiles.ATTENTION_TILE
-        limit = min(self.limit, rows)
-        tiles = min(divide_up(limit, tile.rows), _tiles.ATTENTION_MOST_PROGRAMS)
-        launch(
-            *(function, math.prod(q.shape[:-2]) * sequences * tiles, tile),
-            *self.inputs,
-            *((rows, sequences, limit, tiles), 1 / self.limit, *arguments),
-            D=q.shape[-1],
-            E=v.shape[-1],
-            MASKS=self.masks,
-            PRECISION="tf32" if self.is_tf32 else "ieee",
-        )
+def _operand(x: Tensor) -> tuple[Tensor, int, int]:
+    x = x.detach() if x.stride(2) == 1 else x.detach().contiguous()
+    return x, x.stride(0), x.stride(1)
 
 
-def _forward(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, limit: int, *modes: bool) -> Tensor:
-    if not _Problem.is_served(q, k, v, offsets, limit):
+def _is_served(a: Attention) -> bool:
+    a.check_shapes()
+    return (
+        a.q.dtype in FLOAT_DTYPES
+        and are_indices(a.offsets)
+        and min(a.q.numel(), a.v.numel(), a.offsets.numel() - 1, a.limit) > 0
+        and max(a.q.shape[2], a.v.shape[2]) <= _tiles.ATTENTION_WIDEST
+    )
+
+
+def _run(function: Any, a: Attention, *arguments: Any) -> None:
+    (rows, heads, _), sequences, tile = a.q.shape, a.offsets.numel() - 1, _tiles.ATTENTION_TILE
+    # The longest length is not known here, so programs go on to further tiles.
+    tiles = divide_up(min(a.limit, rows, 2 * divide_up(rows, sequences)), tile.rows)
+    q, k, v = map(_operand, a[:3])
+    shape = rows, heads, min(a.limit, rows), tiles
+    batch = _Batch(q, k, v, a.offsets.contiguous(), *shape, a.scale, a.factor)
+    biases: list[Any] = [
+        None if x is None else (x.detach().float().contiguous(), x.shape[1]) for x in a[3:5]
+    ]
+    if a.time_bias is not None:
+        biases[1] += tuple(x.contiguous() for x in a[6:9])
+    # TF32 holds FP16 and BF16 exactly. For FP32, PyTorch's own setting must allow it too.
+    may_round = a.allow_tf32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    is_tf32 = target_of(a.q.device).has_tf32 and (a.q.dtype != torch.float32 or may_round)
+    launch(
+        *(function, sequences * heads * tiles, tile),
+        *(batch, *biases, *arguments),
+        D=a.q.shape[2],
+        E=a.v.shape[2],
+        MASK=a.mask,
+        IS_SILU=a.is_silu,
+        PRECISION="tf32" if is_tf32 else "ieee",
+    )
+
+
+def attend(*arguments: Any) -> Tensor:
+    if not _is_served(a := Attention(*arguments)):
         return NotImplemented
-    output = v.new_zeros(v.shape)
-    _Problem(q, k, v, offsets, limit, *modes).run(_attend, output, None, None)
+    output = a.v.new_zeros(a.v.shape)
+    _run(_attend, a, _operand(output), None, None)
     return output
 
 
-def attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    offsets: Tensor,
-    limit: int,
-    masks: bool = False,
-    tf32: bool = True,
-) -> Tensor:
-    return _forward(q, k, v, offsets, limit, masks, tf32) if q.dim() == 2 else NotImplemented
-
-
-def multi_head_attention(
-    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, limit: int, tf32: bool = True
-) -> Tensor:
-    return _forward(q, k, v, offsets, limit, False, tf32) if q.dim() == 3 else NotImplemented
-
-
-def attention_backward(
-    gradient: Tensor, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, limit: int, masks: bool
-) -> tuple[Tensor, Tensor, Tensor]:
-    is_like_v = (gradient.shape, gradient.dtype) == (v.shape, v.dtype)
-    if not (is_like_v and _Problem.is_served(q, k, v, offsets, limit)):
+def attend_backward(grad_output: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    a = Attention(*arguments)
+    if (grad_output.shape, grad_output.dtype) != (a.v.shape, a.v.dtype) or not _is_served(a):
         return NotImplemented
-    problem, gradient = _Problem(q, k, v, offsets, limit, masks, False), gradient.contiguous()
-    notes = q.new_empty((*q.shape[:-1], 2), dtype=torch.float32)
-    grad_q, grad_k, grad_v = (x.new_zeros(x.shape) for x in (q, k, v))
-    problem.run(_attend, None, gradient, notes)
-    problem.run(_differentiate, gradient, notes, grad_q, None)
-    problem.run(_differentiate, gradient, notes, grad_k, grad_v)
-    return grad_q, grad_k, grad_v
+    gradient, notes, copies = _operand(grad_output), None, _tiles.ATTENTION_BIAS_COPIES
+    if not a.is_silu:
+        notes = a.q.new_empty((*a.q.shape[:2], 2), dtype=torch.float32)
+        _run(_attend, a, None, gradient, notes)
+    grads, to_biases = [x.new_zeros(x.shape) for x in a[:3]], a.bias_gradients()
+    sums = [x.new_zeros((copies, *x.shape), dtype=torch.float64) for x in to_biases]
+    _run(_differentiate, a, gradient, notes, _operand(grads[0]), None, (*sums, copies))
+    _run(_differentiate, a, gradient, notes, *map(_operand, grads[1:]), None)
+    return *grads, *(x.sum(0).float() for x in sums)

@@ -1,5 +1,6 @@
 """Embedding modules for models written in plain PyTorch."""
 
+from fbgemm_gpu.nn import functional as functional
 from fbgemm_gpu.nn._clipping import clip_grad_norm_
 from fbgemm_gpu.nn._collection import EmbeddingBagCollection
 from fbgemm_gpu.nn._convert import convert

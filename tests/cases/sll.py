@@ -160,15 +160,6 @@ def _():
         yield Case(*inputs, terms=4, peer=GPU_ONLY)
 
 
-@cases("_jagged_attention_backward")
-def _():
-    for heads, use_mask in [((), True), ((2,), False)]:
-        for *operands, offsets, limit in attention_inputs(*heads):
-            q, k, v = (x.detach() for x in operands)
-            grad = torch.randn_like(v)
-            yield Case(grad, q, k, v, offsets, limit, use_mask, terms=16, peer=PRIVATE)
-
-
 @cases("sll_jagged_dense_flash_attention")
 def _():
     for dtype in DTYPES:

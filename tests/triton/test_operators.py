@@ -18,7 +18,7 @@ NAMES = sorted(
 
 def suits_the_interpreter(name, case):
     """Larger cases exist to share work among threads, and would take it minutes."""
-    most = 100 if "attention" in name else 20_000
+    most = 100 if "attend" in name else 20_000
     return all(
         x.numel() <= min(most, 3000 if x.dtype in (torch.int32, torch.int64) else most)
         for x in tree_leaves(case.args)
@@ -66,14 +66,23 @@ def test_strides_change_nothing(name, device, gpu_op):
         case.assert_same((gpu_op(name)(*args), args), case.run(op(name)))
 
 
-def test_attention_across_tiles(gpu_op):
-    q, k, v, gradient = torch.randn(4, 78, 20) / 2
-    arguments = q, k, v[:, :7], torch.tensor([1, 4, 4, 77]), 70, True
-    for name, case in [
-        ("sll_jagged_flash_attention_basic", Case(*arguments, terms=4)),
-        ("_jagged_attention_backward", Case(gradient[:, :7], *arguments, terms=16)),
-    ]:
+@pytest.mark.parametrize(("mask", "is_silu"), [(1, False), (2, False), (1, True)])
+def test_attention_across_tiles(gpu_op, mask, is_silu):
+    q, k, v, gradient = torch.randn(4, 48, 1, 20) / 2
+    times = torch.tensor([2, 9]), *torch.randint(20, (2, 48))
+    biases = torch.randn(2, 1, 3) if is_silu else [None] * 2
+    arguments = q, k, v[..., :7], *biases, torch.tensor([1, 4, 4, 4, 47]), *times
+    arguments += 40, mask, is_silu, 0.5, 0.25, False
+    for name, first in ("_attend", []), ("_attend_backward", [gradient[..., :7]]):
+        case = Case(*first, *arguments, terms=48)
         case.assert_same(case.run(gpu_op(name)), case.run(op(name)))
+
+
+def test_a_search_in_parts(gpu_op):
+    queries, rows = (torch.randint(-4, 5, (size, 5)).float() for size in (2, 2300))
+    rows[7, 0] = torch.nan
+    case = Case(queries, rows, None, 3, None, None)
+    case.assert_same(case.run(gpu_op("_top_k")), case.run(op("_top_k")))
 
 
 def test_fp8_product_across_tiles_and_bands(gpu_op):

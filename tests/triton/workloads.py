@@ -9,6 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fbgemm_gpu.kernels
+from fbgemm_gpu.nn import functional
 from fbgemm_gpu.ops.tbe._layout import Feature, RowFormat, as_layout, row_bytes
 from fbgemm_gpu.split_embedding_configs import SparseType
 from tests.devices import call_on
@@ -133,8 +134,20 @@ def products():
     ops.sll_jagged_flash_attention_basic(rows, rows, rows, integers(65), 256, True).sum().backward()
 
 
+def retrieval():
+    rows, weight = floats(8192, 2, 32).requires_grad_(), floats(1000, 64).requires_grad_()
+    biases = {"position_bias": floats(399), "time_bias": floats(129), "timestamps": integers(8192)}
+    mixed = functional.jagged_attention(
+        rows, rows, rows, integers(65), True, activation="silu", **biases
+    )
+    functional.gather_dot(mixed.flatten(1), weight, integers(8192, 129)).sum().backward()
+    functional.top_k(
+        floats(32, 64), floats(100_000, 72, dtype=torch.uint8), 100, exclude=integers(32, 9)
+    )
+
+
 def run():
     with ThroughLaunchers(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        for workload in (tables, sparse_gradient, cache, sparse, quantization, products):
+        for workload in (tables, sparse_gradient, cache, sparse, quantization, products, retrieval):
             workload()

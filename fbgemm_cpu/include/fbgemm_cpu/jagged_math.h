@@ -1,5 +1,5 @@
 /// \file
-/// Sums, softmax, matrix products and attention over the segments of jagged matrices.
+/// Sums, softmax and matrix products over the segments of jagged matrices.
 ///
 /// The matrices of one call have one type, and shapes that agree; offsets are checked, and Error is
 /// thrown. Only the first `limit` rows of a segment take part, and output rows that none covers are
@@ -101,27 +101,5 @@ void weighted_sums(View weights, View values, NamedIntegers offsets, View output
 /// The gradients of weighted_sums(), from that of its output.
 void weighted_sums_backward(View grad_output, View weights, View values, NamedIntegers offsets,
                             View grad_weights, View grad_values);
-
-/// The first head's matrices, or their gradients. Those of the other heads follow them in memory.
-struct AttentionOperands {
-  View queries;  ///< [N, D]
-  View keys;     ///< [N, D]
-  View values;   ///< [N, E]
-};
-
-/// What attends to what.
-struct AttentionLayout {
-  int64_t heads;          ///< The number of heads.
-  NamedIntegers offsets;  ///< Bounds the sequences.
-  int64_t limit;          ///< Cuts the sequences, and divides the weights.
-  bool later_keys_only;   ///< Whether to drop, after the softmax, the keys before each query.
-};
-
-/// softmax(queries * keys') * values / limit in each sequence, in memory linear in its length.
-void jagged_attention(AttentionOperands inputs, AttentionLayout layout, View output);
-
-/// The gradients of jagged_attention(), from that of its output.
-void jagged_attention_backward(View grad_output, AttentionOperands inputs, AttentionLayout layout,
-                               AttentionOperands grads);
 
 }  // namespace fbgemm_cpu

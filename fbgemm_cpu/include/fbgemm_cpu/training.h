@@ -108,7 +108,7 @@ using AllocateRows = std::function<std::pair<int64_t*, float*>(int64_t count)>;
 /// All tables must have the same `dim`.
 void row_gradients(const Batch& batch, ConstFloatArray gradient, const AllocateRows& allocate);
 
-/// Writes the gradient of each index's sample weight.
+/// Writes the gradient of each index's sample weight: its row's inner product with that of its bag.
 void sample_weight_gradients(std::span<const uint8_t> weights, const Batch& batch,
                              ConstFloatArray gradient, float* output);
 

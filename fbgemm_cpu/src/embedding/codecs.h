@@ -133,6 +133,30 @@ struct ScaledCodec {
   bool is_half;
 };
 
+// The values of one row, for kernels that do not sum rows.
+template <class Codec>
+struct Decoder {
+  FBGEMM_INLINE void start(const Codec& codec, const uint8_t* row) {
+    data = row;
+    if constexpr (Codec::kIsScaled) {
+      const Floats pair = codec.scale_and_bias(row);
+      data += codec.codes_offset, scale = splat(pair[0]), bias = splat(pair[1]);
+    }
+  }
+
+  // Lanes past the row's end get its bias.
+  template <class Lanes>
+  FBGEMM_INLINE Floats values(const Codec& codec, int64_t column, Lanes lanes) const {
+    const Floats x = codec.decode(data + uint64_t(column) * Codec::kBits / 8, lanes);
+    if constexpr (Codec::kIsScaled)
+      return multiply_add(in_column_order<Codec::kBits>(x), scale, bias);
+    return x;
+  }
+
+  const uint8_t* data;
+  Floats scale, bias;
+};
+
 // Calls body<Codec>() for a format that is not scaled.
 template <class Body>
 FBGEMM_INLINE auto with_float_codec(RowFormat format, Body&& body) {

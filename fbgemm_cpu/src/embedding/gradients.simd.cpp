@@ -32,23 +32,45 @@ struct SumRows {
   }
 };
 
+// Several rows share each load of the gradient, and their sums do not wait for each other.
 template <class Codec>
-void dot(const BagList& bags, const float* gradient, int64_t stride, float* output) {
+void dot(const BagList& list, const float* gradient, int64_t stride, float* output) {
+  constexpr int kRows = 4;
+  const BagList bags = list;
   const Codec codec(*bags.feature);
-  const int64_t dim = bags.feature->dim, bytes = code_bytes<Codec::kBits>(dim);
-  const int distance = prefetch_distance(bytes);
+  const int64_t dim = bags.feature->dim, bytes = bags.feature->row_bytes();
+  const int distance = prefetch_distance(bytes) - kRows;
   for (int64_t bag = 0; bag < bags.count; ++bag, gradient += stride) {
     const int64_t begin = bags.bounds[bag], end = bags.bounds[bag + 1];
     const float share = bags.mean && end > begin ? 1.0f / (end - begin) : 1.0f;
-    for (int64_t i = begin; i < end; ++i) {
-      prefetch_bytes(bags.rows[i + distance], bytes);
-      const RowPointer row = bags.rows[i];
-      Floats products = {};
-      for_each_vector(row ? dim : 0, [&](int64_t column, auto lanes) FBGEMM_INLINE_LAMBDA {
-        const Floats values = codec.decode(row + code_bytes<Codec::kBits>(column), lanes);
-        products = multiply_add(values, load(gradient + column, lanes), products);
-      });
-      output[i] = sum_of(products) * share;
+    for (int64_t first = begin; first < end; first += kRows) {
+      const RowPointer* rows = bags.rows + first;
+      const int count = std::min<int64_t>(kRows, end - first);
+      RowPointer own[kRows], some = nullptr;
+      for (int r = 0; r < count; ++r) {
+        prefetch_bytes(rows[r + distance], bytes);
+        some = rows[r] ? rows[r] : some;
+      }
+      // A pruned row, or one past the bag's end, is stood in for by another.
+      for (int r = 0; r < kRows; ++r) own[r] = r < count && rows[r] ? rows[r] : some;
+      Floats products[kRows] = {};
+      if (some) [[likely]] {
+        Decoder<Codec> decoders[kRows];
+#pragma GCC unroll 4
+        for (int r = 0; r < kRows; ++r) decoders[r].start(codec, own[r]);
+        for_each_vector(dim, [&](int64_t column, auto lanes) FBGEMM_INLINE_LAMBDA {
+          const Floats factors = load(gradient + column, lanes);
+#pragma GCC unroll 4
+          for (int r = 0; r < kRows; ++r) {
+            products[r] =
+                multiply_add(decoders[r].values(codec, column, lanes), factors, products[r]);
+          }
+        });
+      }
+#pragma GCC unroll 4
+      for (int r = 0; r < kRows; ++r) {
+        if (r < count) output[first + r] = rows[r] ? sum_of(products[r]) * share : 0;
+      }
     }
   }
 }
@@ -63,8 +85,8 @@ SumGradients gradient_summer(FloatType type, int64_t dim) {
 }
 
 void dot_bags(const BagList& bags, const float* gradient, int64_t stride, float* output) {
-  with_float_codec(bags.feature->format,
-                   [&]<class Codec>() { dot<Codec>(bags, gradient, stride, output); });
+  with_codec(bags.feature->format,
+             [&]<class Codec>() { dot<Codec>(bags, gradient, stride, output); });
 }
 
 }  // namespace fbgemm_cpu::FBGEMM_ISA

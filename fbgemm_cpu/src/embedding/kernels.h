@@ -91,6 +91,9 @@ FBGEMM_PER_ISA(void pool_bags(const BagList& bags, const Destination& destinatio
 // For bags of one row each, in the destination's type. Unlike a sum, it keeps every bit.
 FBGEMM_PER_ISA(void copy_rows(const BagList& bags, const Destination& destination));
 
+// The same for rows of another format.
+FBGEMM_PER_ISA(void decode_rows(const BagList& bags, const Destination& destination));
+
 // Writes each row's dot product with its bag's FP32 gradient to `output`, beside `bags.rows`.
 FBGEMM_PER_ISA(void dot_bags(const BagList& bags, const float* gradient, int64_t stride,
                              float* output));

@@ -111,7 +111,8 @@ Repairs lookup(std::span<const uint8_t> weights, const Batch& batch, FloatArray 
   if (!plan.is_pooled) clear_unused(plan, output.data, batch.features[0].dim * size);
   const bool is_large = output.type == FloatType::fp32 && output.size * size >= kBypassBytes &&
                         is_resident(static_cast<char*>(output.data) + output.size * size / 2);
-  const auto pool = FBGEMM_DISPATCH(pool_bags), copy = FBGEMM_DISPATCH(copy_rows);
+  const auto pool = FBGEMM_DISPATCH(pool_bags), copy = FBGEMM_DISPATCH(copy_rows),
+             decode = FBGEMM_DISPATCH(decode_rows);
   const RowFormat as_output = output.type == FloatType::fp32   ? RowFormat::fp32
                               : output.type == FloatType::fp16 ? RowFormat::fp16
                                                                : RowFormat::bf16;
@@ -120,8 +121,8 @@ Repairs lookup(std::span<const uint8_t> weights, const Batch& batch, FloatArray 
     char* data = static_cast<char*>(output.data) + place * size;
     const bool fills_lines =
         (reinterpret_cast<uintptr_t>(data) | stride * size | bags.feature->dim * size) % 64 == 0;
-    const bool copies = !plan.is_pooled && bags.feature->format == as_output;
-    (copies ? copy : pool)(bags, {data, output.type, stride * size, is_large && fills_lines});
+    const auto kernel = plan.is_pooled ? pool : bags.feature->format == as_output ? copy : decode;
+    kernel(bags, {data, output.type, stride * size, is_large && fills_lines});
   };
   for_each_bag_list(plan, weights.data(), body);
   return std::move(plan.reporter.repairs);
@@ -151,10 +152,6 @@ Repairs lookup_stored(std::span<const uint8_t> weights, const Batch& batch,
 void sample_weight_gradients(std::span<const uint8_t> weights, const Batch& batch,
                              ConstFloatArray gradient, float* output) {
   Plan plan(batch, weights.size(), gradient.size);
-  for (const Feature& feature : batch.features) {
-    require(!is_scaled(feature.format), "table ", feature.table,
-            " holds integer codes, which cannot be trained");
-  }
   require(plan.is_pooled, "per_sample_weights need a pooling_mode, not NONE");
   require(gradient.type == FloatType::fp32, "the gradient must be FP32");
   clear_unused(plan, output, sizeof(float));

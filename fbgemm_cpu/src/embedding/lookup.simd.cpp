@@ -52,6 +52,27 @@ void pool(const BagList& bags, const Destination& to) {
   }
 }
 
+template <class Codec, class Store>
+FBGEMM_INLINE void decode_each(const BagList& bags, char* output, int64_t stride, Store store) {
+  const RowPointer* rows = bags.rows + bags.bounds[0];
+  const Codec codec(*bags.feature);
+  const int64_t dim = bags.feature->dim, bytes = std::min<int64_t>(bags.feature->row_bytes(), 1024);
+  const int distance = prefetch_distance(bytes);
+  for (int64_t i = 0, count = bags.count; i < count; ++i, output += stride) {
+    prefetch_bytes(rows[i + distance], bytes);
+    if (!rows[i]) [[unlikely]] {
+      for_each_vector(dim,
+                      [&](int64_t column, auto lanes) { store(output, column, Floats{}, lanes); });
+      continue;
+    }
+    Decoder<Codec> row;
+    row.start(codec, rows[i]);
+    for_each_vector(dim, [&](int64_t column, auto lanes) FBGEMM_INLINE_LAMBDA {
+      store(output, column, row.values(codec, column, lanes), lanes);
+    });
+  }
+}
+
 }  // namespace
 
 bool rise_from_zero(Integers offsets) {
@@ -112,6 +133,23 @@ void copy_rows(const BagList& bags, const Destination& to) {
     }
   }
   if (to.bypass_cache) finish_streams();
+}
+
+void decode_rows(const BagList& bags, const Destination& to) {
+  with_codec(bags.feature->format, [&]<class Codec>() {
+    if (to.bypass_cache) {
+      decode_each<Codec>(bags, to.data, to.stride, [](char* row, int64_t column, Floats x, auto) {
+        stream(reinterpret_cast<float*>(row) + column, x);
+      });
+      return finish_streams();
+    }
+    visit(to.type, static_cast<void*>(to.data), [&]<class T>(T*) {
+      decode_each<Codec>(bags, to.data, to.stride,
+                         [](char* row, int64_t column, Floats x, auto lanes) {
+                           store(reinterpret_cast<T*>(row) + column, x, lanes);
+                         });
+    });
+  });
 }
 
 void pool_bags(const BagList& bags, const Destination& destination) {

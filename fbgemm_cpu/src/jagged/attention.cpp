@@ -1,124 +1,125 @@
-// Scores are kept for one block of queries at a time, with a row for each key, and the backward
-// pass computes them again.
+// Shares the heads and sequences among threads.
+#include "jagged/attention.h"
+
 #include "jagged/segments.h"
+#include "sparse/segments.h"
 
 namespace fbgemm_cpu {
 namespace {
 
-constexpr int64_t kBlockQueries = 64;
-
-// The sequences of all heads, numbered head by head.
-class Sequences {
+class Sequences : public Segments {
  public:
-  Sequences(const AttentionLayout& layout, const AttentionOperands& inputs)
-      : layout_(layout),
-        segments_(layout.offsets, layout.limit, inputs.queries.rows, "q_weights"),
-        columns_(inputs.queries.columns + inputs.values.columns) {}
+  Sequences(const Attention& attention, const AttentionOperands& inputs)
+      : Segments(attention.offsets, attention.limit, inputs.queries.first.rows, "q"),
+        attention_(attention),
+        inputs_(inputs),
+        buckets_(attention) {}
 
-  int64_t count() const { return layout_.heads * segments_.count(); }
-  int64_t length(int64_t i) const { return segments_.length(i % segments_.count()); }
-  double bytes(int64_t i) const { return product_bytes(length(i), columns_ + 16, length(i)); }
-  double scale() const { return 1.0 / layout_.limit; }
-
-  View of(const View& first_head, int64_t i) const {
-    return segments_.of(head(first_head, i / segments_.count()), i % segments_.count());
-  }
-  AttentionOperands of(const AttentionOperands& all, int64_t i) const {
-    return {of(all.queries, i), of(all.keys, i), of(all.values, i)};
+  Sequence at(int64_t i, int64_t head) const {
+    return {attention_, inputs_, buckets_, head, attention_.offsets[i], length(i)};
   }
 
-  void zero_the_rest(const View& first_head) const {
-    for (int64_t h = 0; h < layout_.heads; ++h) segments_.zero_the_rest(head(first_head, h));
+  double bytes(int64_t i) const {
+    const int64_t columns = inputs_.queries.first.columns + inputs_.values.first.columns;
+    return product_bytes(length(i), columns + 16, length(i));
   }
 
-  // Drops the keys before each query of a block that starts at query `first`.
-  void mask(const View& scores, int64_t first) const {
-    if (!layout_.later_keys_only) return;
-    zero(scores.row_range(0, first));
-    for (int64_t j = 1; j < scores.columns; ++j) {
-      zero(scores.row_range(first + j - 1, 1).column_range(j, scores.columns - j));
+  // An output's heads lie side by side.
+  void zero_uncovered(const PerHead& output) const {
+    View rows = output.first;
+    rows.columns *= attention_.heads;
+    zero_the_rest(rows);
+  }
+
+ private:
+  const Attention& attention_;
+  const AttentionOperands& inputs_;
+  const TimeBuckets buckets_;
+};
+
+// Adds up the groups' sums for each head, which start `stride` apart.
+void store_bias_sums(const double* sums, int64_t groups, int64_t stride, const View& grad) {
+  for (int64_t i = 0; i < grad.rows * grad.columns; ++i) {
+    const double* first = sums + i / grad.columns * stride + i % grad.columns;
+    double total = 0;
+    for (int64_t group = 0; group < groups; ++group) total += first[group * grad.rows * stride];
+    if (grad.type == NumberType::fp64) {
+      static_cast<double*>(grad.data)[i] = total;
+    } else {
+      static_cast<float*>(grad.data)[i] = total;
     }
   }
-
- private:
-  static View head(const View& first, int64_t h) {
-    return first.shifted(h * first.rows * first.columns);
-  }
-
-  AttentionLayout layout_;
-  Segments segments_;
-  int64_t columns_;
-};
-
-// A matrix of scratch, with a row for each key and a column for each query.
-class Scores : public View {
- public:
-  Scores(const View& keys, const View& queries)
-      : View{nullptr, arithmetic_type(keys.type), keys.rows, queries.rows},
-        memory_(rows * columns * size_of(type)) {
-    data = memory_.data();
-  }
-
- private:
-  Scratch<char> memory_;
-};
-
-void compute_weights(const View& keys, const View& queries, const View& weights) {
-  multiply(keys, queries.transposed(), weights);
-  softmax_columns(weights, weights);
 }
 
 }  // namespace
 
-void jagged_attention(AttentionOperands inputs, AttentionLayout layout, View output) {
-  const Sequences sequences(layout, inputs);
-  if (output.rows == 0 || output.columns == 0) return;
-  sequences.zero_the_rest(output);
-  const auto measure = [&](int64_t i) { return Work{sequences.length(i), sequences.bytes(i)}; };
-  const auto attend = [&](int64_t i, int64_t begin, int64_t count) {
-    const AttentionOperands own = sequences.of(inputs, i);
-    const Widened keys(own.keys), values(own.values);
-    keys.load(), values.load();
-    for (int64_t first = begin; first < begin + count; first += kBlockQueries) {
-      const View queries = own.queries.row_range(first, std::min(kBlockQueries, keys.rows - first));
-      const Scores weights(keys, queries);
-      compute_weights(keys, queries, weights);
-      sequences.mask(weights, first);
-      multiply(weights.transposed(), values, sequences.of(output, i).row_range(first, queries.rows),
-               {sequences.scale()});
-    }
-  };
-  parallel_segments(sequences.count(), kBlockQueries, measure, attend);
+TimeBuckets::TimeBuckets(const Attention& attention) : boundaries_(attention.bias.by_time.columns) {
+  const int64_t count = attention.bias.by_time.columns - 1;
+  if (count < 0) return;
+  require(count < INT32_MAX, "there are ", count, " time_boundaries, but may be ", INT32_MAX - 1);
+  if (count > 0) require_rising({attention.time_boundaries, count}, "time_boundaries");
+  *std::copy_n(attention.time_boundaries, count, boundaries_.data()) = UINT64_MAX;
+  uint32_t bucket = 0;
+  for (uint64_t slot = 0; slot < kSlots; ++slot) {
+    const uint64_t nearest = std::bit_cast<double>((slot + kSlotOfOne) << kDroppedBits) - 1;
+    while (nearest >= boundaries_[bucket]) ++bucket;
+    least_[slot] = bucket;
+  }
 }
 
-void jagged_attention_backward(View grad_output, AttentionOperands inputs, AttentionLayout layout,
-                               AttentionOperands grads) {
-  const Sequences sequences(layout, inputs);
-  if (grad_output.rows == 0 || grad_output.columns + inputs.keys.columns == 0) return;
-  for (const View& grad : {grads.queries, grads.keys, grads.values}) sequences.zero_the_rest(grad);
-  // Every query adds to every key's gradient, so one thread takes a whole sequence.
-  const auto measure = [&](int64_t i) { return Work{1, 3 * sequences.bytes(i)}; };
-  parallel_segments(sequences.count(), 1, measure, [&](int64_t i, int64_t, int64_t) {
-    const AttentionOperands own = sequences.of(inputs, i), own_grads = sequences.of(grads, i);
-    const Widened keys(own.keys), values(own.values);
-    const Widened grad_keys(own_grads.keys), grad_values(own_grads.values);
-    keys.load(), values.load();
-    for (int64_t first = 0; first < keys.rows; first += kBlockQueries) {
-      const int64_t count = std::min(kBlockQueries, keys.rows - first);
-      const View queries = own.queries.row_range(first, count);
-      const View grad = sequences.of(grad_output, i).row_range(first, count);
-      const Scores weights(keys, queries), grad_scores(keys, queries);
-      compute_weights(keys, queries, weights);
-      multiply(values, grad.transposed(), grad_scores, {sequences.scale()});
-      sequences.mask(grad_scores, first);
-      softmax_columns_backward(grad_scores, weights, grad_scores);
-      sequences.mask(weights, first);
-      multiply(weights, grad, grad_values, {sequences.scale(), first > 0});
-      multiply(grad_scores, queries, grad_keys, {1, first > 0});
-      multiply(grad_scores.transposed(), keys, own_grads.queries.row_range(first, count));
-    }
-    grad_keys.store(), grad_values.store();
-  });
+void attend(const Attention& attention, const AttentionOperands& inputs, PerHead output) {
+  const Sequences sequences(attention, inputs);
+  const int64_t heads = attention.heads;
+  if (output.first.rows == 0 || output.first.columns == 0 || heads == 0) return;
+  sequences.zero_uncovered(output);
+  const auto measure = [&](int64_t i) {
+    return Work{sequences.length(i / heads), sequences.bytes(i / heads)};
+  };
+  const auto body = [&](int64_t i, int64_t first, int64_t count) {
+    const Sequence sequence = sequences.at(i / heads, i % heads);
+    FBGEMM_DISPATCH(attend_sequence)(sequence, first, count, sequence.of(output));
+  };
+  parallel_segments(sequences.count() * heads, kBlockQueries, measure, body);
+}
+
+void attend_backward(const Attention& attention, const AttentionOperands& inputs,
+                     PerHead grad_output, const AttentionOperands& grads,
+                     AttentionBias bias_grads) {
+  const Sequences sequences(attention, inputs);
+  const int64_t heads = attention.heads, count = sequences.count();
+  if (grad_output.first.rows == 0 || grad_output.first.columns + grads.keys.first.columns == 0) {
+    return zero(bias_grads.by_position), zero(bias_grads.by_time);
+  }
+  if (heads == 0) return;
+  for (const PerHead& grad : {grads.queries, grads.keys, grads.values})
+    sequences.zero_uncovered(grad);
+
+  // Every query adds to every key's gradient, so one thread takes a whole sequence. The sequences
+  // form groups of equal work, each with its own sums for the bias, whatever the threads.
+  constexpr int64_t kTasks = 256;
+  Scratch<double> before(count + 1);
+  double total = before[0] = 0;
+  for (int64_t i = 0; i < count; ++i) before[i + 1] = total += sequences.bytes(i) + 1;
+  const int64_t groups = std::min(divide_up(kTasks, heads), count);
+  const auto start_of = [&](int64_t group) {
+    const double done = group < groups ? total * group / groups : total;
+    return std::lower_bound(&before[0], &before[count], done) - &before[0];
+  };
+  const int64_t positions = bias_grads.by_position.columns;
+  const int64_t width = positions + bias_grads.by_time.columns;
+  Scratch<double> sums(groups * heads * width);
+  parallel_tasks(
+      groups * heads, total * heads < kTaskBytes ? 1 : thread_count(), [&](int64_t task) {
+        std::fill_n(&sums[task * width], width, 0.0);
+        for (int64_t i = start_of(task / heads), end = start_of(task / heads + 1); i < end; ++i) {
+          const Sequence sequence = sequences.at(i, task % heads);
+          if (sequence.length == 0) continue;
+          FBGEMM_DISPATCH(attend_sequence_backward)
+          (sequence, sequence.of(grad_output), grads, &sums[task * width]);
+        }
+      });
+  store_bias_sums(sums.data(), groups, width, bias_grads.by_position);
+  store_bias_sums(sums.data() + positions, groups, width, bias_grads.by_time);
 }
 
 }  // namespace fbgemm_cpu

@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "jagged/dense.h"
-#include "simd/vector.h"
+#include "simd/functions.h"
 
 namespace fbgemm_cpu::FBGEMM_ISA {
 namespace {
@@ -11,22 +11,6 @@ namespace {
 constexpr int kWideVectors = 4;
 // Long columns are summed in parts, which keeps the rounding error near that of a short one.
 constexpr int64_t kSumRows = 256;
-
-// e^x for x <= 0 or NaN, within two units in the last place. It is 0 below 2^-126.5.
-FBGEMM_INLINE Floats exponential(Floats x) {
-  x = max(splat(-88), x);
-  // Adding this rounds to an integer n, and leaves the exponent field of 2^n in the low bits.
-  constexpr float kShift = 0x1.8p23f + 127;
-  const Floats shifted = multiply_add(x, splat(0x1.715476p0f), splat(kShift)), n = shifted - kShift;
-  // ln 2 comes in two parts, the first so short that its product is exact.
-  x = multiply_add(n, splat(-0x1.62ep-1f), x);
-  x = multiply_add(n, splat(-0x1.0bfbe8p-15f), x);
-  Floats series = splat(1.0f / 720);
-  for (const float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
-    series = multiply_add(series, x, splat(term));
-  }
-  return series * Floats(Words(shifted) << 23);
-}
 
 template <int Distance, size_t... Lane>
 FBGEMM_INLINE Floats swap_lanes(Floats x, std::index_sequence<Lane...>) {
@@ -87,7 +71,7 @@ FBGEMM_INLINE void forward_in_register(const Strip<1>& strip, const float* in, f
   const First lanes(strip.tail);
   const Floats x = select(lanes, load(in, lanes), splat(-INFINITY));
   const Floats top = strip.fold(x, [](Floats a, Floats b) { return max(a, b); });
-  const Floats power = select(lanes, exponential(x - top), Floats{});
+  const Floats power = select(lanes, functions::exp(x - top), Floats{});
   store(out, power * (1 / strip.fold(power, [](Floats a, Floats b) { return a + b; })), lanes);
 }
 
@@ -104,7 +88,7 @@ void forward(const Strip<Vectors> strip, const float* in, float* out) {
   });
   for (Floats& top : tops) top = strip.fold(top, [](Floats a, Floats b) { return max(a, b); });
   strip.sum(sums, [&](int64_t at, int v, auto lanes) FBGEMM_INLINE_LAMBDA {
-    const Floats power = exponential(load(in + at, lanes) - tops[v]);
+    const Floats power = functions::exp(load(in + at, lanes) - tops[v]);
     store(out + at, power, lanes);
     return power;
   });

@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "serve/functions.h"
 #include "serve/step.h"
+#include "simd/functions.h"
 
 namespace fbgemm_cpu::FBGEMM_ISA {
 namespace {

@@ -214,6 +214,10 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(CachedServing):
         is_converted = self._is_requantized or self._is_nibbles
         self._is_plain = self._is_on_host and not (is_remapped or is_converted or self._is_cached)
 
+    def _has_a_row_for_each_id(self) -> bool:
+        is_remapped = self._is_remapped_by_array or self._is_remapped_by_hash
+        return self.weight_initialized and not is_remapped
+
     def _lookup(
         self,
         weights: Tensor,

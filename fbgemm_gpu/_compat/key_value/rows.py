@@ -49,6 +49,9 @@ class KeyValueRows(IntNBitTableBatchedEmbeddingBagsCodegen):
     _first_ids: list[int]
     _as_bytes: Tensor  # a layout of the rows as one table
 
+    def _has_a_row_for_each_id(self) -> bool:
+        return False
+
     def _start(self) -> None:
         self._copy: Any = None  # a DenseCopy, once a user has asked for whole tables
         self._clear()

@@ -100,6 +100,7 @@ class SSDIntNBitTableBatchedEmbeddingBags(StoredModule):
         self._bounds = plain.bounds_check_mode_int, torch.zeros(1, dtype=torch.int64, device="cpu")
         self.embedding_specs, self.feature_table_map = embedding_specs, tables.feature_table_map
         self.pooling_mode, self.output_dtype = plain.pooling_mode, plain.output_dtype
+        self._feature_dims = plain._feature_dims
         self.row_alignment, self.tbe_unique_id = plain.row_alignment, tbe_unique_id
         self.total_D, self.max_D_cache = plain.total_D, max(f.stride for f in self._features)
         *firsts, self.total_hash_size = tables.row_offsets

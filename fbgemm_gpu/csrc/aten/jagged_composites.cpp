@@ -122,6 +122,29 @@ Values dense_attention(const Tensor& q, const Tensor& k, const Tensor& v, const 
               .to(v.scalar_type())};
 }
 
+// The operands are [N, H, D].
+Tensor sll_attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& offsets,
+                     int64_t longest, bool masks) {
+  const IValue none;
+  return call_for_tensor(
+      "_attend", {q, k, v, none, none, offsets, none, none, none, longest, masks ? 2 : 0, false,
+                  1.0, 1.0 / std::max<int64_t>(longest, 1), true});
+}
+
+Values basic_attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& offsets,
+                       int64_t longest, bool masks) {
+  return {sll_attention(q.unsqueeze(1), k.unsqueeze(1), v.unsqueeze(1), offsets, longest, masks)
+              .squeeze(1)};
+}
+
+Values multi_head_attention(const Tensor& q, const Tensor& k, const Tensor& v,
+                            const Tensor& offsets, int64_t longest) {
+  return {sll_attention(q.transpose(0, 1), k.transpose(0, 1), v.transpose(0, 1), offsets, longest,
+                        false)
+              .transpose(0, 1)
+              .contiguous()};
+}
+
 const Kernels jagged_composites(
     Scope::without_python,
     {{"dense_to_jagged", with_offsets(renamed("dense_to_jagged_forward", {0, 1, 2}))},
@@ -138,6 +161,8 @@ const Kernels jagged_composites(
      {"keyed_jagged_index_select_dim1_forward", keyed_select_forward},
      {"stacked_jagged_2d_to_dense_forward", stacked_forward},
      {"stacked_jagged_2d_to_dense_backward", stacked_backward},
+     {"sll_jagged_flash_attention_basic", basic_attention},
+     {"sll_multi_head_jagged_flash_attention", multi_head_attention},
      {"sll_jagged_dense_flash_attention", dense_attention},
      {"sll_jagged_dense_bmm", renamed("jagged_dense_bmm_forward", {0, 2, 1, 3})},
      {"sll_jagged_jagged_bmm", renamed("jagged_jagged_bmm", {0, 1, 2, 3})},

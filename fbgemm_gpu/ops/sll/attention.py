@@ -1,66 +1,41 @@
 """Attention within jagged sequences. Scores are not divided by √D."""
 
-from collections.abc import Iterator
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from fbgemm_gpu.ops._checks import require_dims
-from fbgemm_gpu.ops._registry import (
-    autocast_as,
-    composite,
-    differentiated_plainly,
-    gradient_of,
-    operator,
-    shape_of,
-)
-from fbgemm_gpu.ops._segments import check_offsets
+from fbgemm_gpu.ops._registry import autocast_as, composite
+from fbgemm_gpu.ops.attention import Mask
 from fbgemm_gpu.ops.jagged._common import (
-    by_length,
     delegate,
-    gradients,
     require_not_negative,
     require_reals,
     require_shape,
     require_size,
-    save_inputs,
     segment_count,
     widened,
 )
-from fbgemm_gpu.ops.jagged.softmax import softmax_gradient
 
 ops = torch.ops.fbgemm
 
-# Scores exist for this many queries of a sequence at a time, so memory is linear in its length.
-_BLOCK_QUERIES = 128
 
-
-def _blocks(
-    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, limit: int, use_mask: bool
-) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
-    """Yields the rows of some queries and of their keys, their softmax, and what multiplies it."""
-    require_reals(q_weights=q, k_weights=k, v_weights=v)
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, limit: int, mask: bool, tf32: bool, dims: int
+) -> Tensor:
+    """The operands have their heads first, if they have any."""
+    require_dims(q, "q_weights", dims)
     require_shape(k, "k_weights", *q.shape)
     require_shape(v, "v_weights", *q.shape[:-1], v.shape[-1] if v.dim() else 0)
-    require_not_negative(limit, "max_seq_len")
-    for _, keys in by_length(check_offsets(offsets, "offsets", q.shape[-2], "q_weights"), limit):
-        for first in range(0, keys.shape[1], _BLOCK_QUERIES):
-            queries = keys[:, first : first + _BLOCK_QUERIES]
-            weights = (widened(q[..., queries, :]) @ widened(k[..., keys, :]).mT).softmax(-1)
-            factors = weights.new_full(weights.shape[-2:], 1 / limit)
-            yield queries, keys, weights, factors.triu(first) if use_mask else factors
-
-
-def _attend(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, limit: int, use_mask: bool) -> Tensor:
-    output = v.new_zeros(v.shape)
-    for queries, keys, weights, factors in _blocks(q, k, v, offsets, limit, use_mask):
-        output[..., queries, :] = (weights * factors @ widened(v[..., keys, :])).to(v.dtype)
-    return output
+    operands = (x[:, None] if dims == 2 else x.transpose(0, 1) for x in (q, k, v))
+    kind = int(Mask.LATER_ONLY if mask else Mask.NONE)
+    options = limit, kind, False, 1.0, 1 / max(limit, 1), tf32
+    arguments = *operands, None, None, offsets, None, None, None, *options
+    output = delegate(ops._attend.default, *arguments, q="q_weights", k="k_weights", v="v_weights")
+    return output.squeeze(1) if dims == 2 else output.transpose(0, 1).contiguous()
 
 
 @autocast_as("bmm")
-@operator(
+@composite(
     "sll_jagged_flash_attention_basic(Tensor q_weights, Tensor k_weights, Tensor v_weights, "
     "Tensor offsets, int max_seq_len, bool use_mask=False, bool allow_tf32=True) -> Tensor"
 )
@@ -82,12 +57,11 @@ def attention(
     >>> ops.sll_jagged_flash_attention_basic(zeros, zeros, v, torch.tensor([0, 2]), 2, True).T
     tensor([[3., 2.]])
     """
-    require_dims(q_weights, "q_weights", 2)
-    return _attend(q_weights, k_weights, v_weights, offsets, max_seq_len, use_mask)
+    return _attend(q_weights, k_weights, v_weights, offsets, max_seq_len, use_mask, allow_tf32, 2)
 
 
 @autocast_as("bmm")
-@operator(
+@composite(
     "sll_multi_head_jagged_flash_attention(Tensor q_weights, Tensor k_weights, Tensor v_weights, "
     "Tensor offsets, int max_seq_len, bool allow_tf32=True) -> Tensor"
 )
@@ -107,51 +81,7 @@ def multi_head_attention(
     >>> ops.sll_multi_head_jagged_flash_attention(zeros, zeros, v, torch.tensor([0, 2]), 2).mT
     tensor([[[3., 3.]]])
     """
-    require_dims(q_weights, "q_weights", 3)
-    return _attend(q_weights, k_weights, v_weights, offsets, max_seq_len, False)
-
-
-@shape_of(attention, multi_head_attention)
-def _(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
-    return v.new_empty(v.shape)
-
-
-@differentiated_plainly
-@operator(
-    "_jagged_attention_backward(Tensor grad_output, Tensor q, Tensor k, Tensor v, Tensor offsets, "
-    "int max_seq_len, bool use_mask) -> (Tensor, Tensor, Tensor)"
-)
-def attention_backward(
-    grad_output: Tensor, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, limit: int, mask: bool
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of attention, with or without heads, for q, k and v."""
-    require_reals(v_weights=v, grad_output=grad_output)
-    require_shape(grad_output, "grad_output", *v.shape)
-    grad_q, grad_k, grad_v = (widened(x.new_zeros(x.shape)) for x in (q, k, v))
-    for queries, keys, weights, factors in _blocks(q, k, v, offsets, limit, mask):
-        grad = widened(grad_output[..., queries, :])
-        grad_scores = softmax_gradient(grad @ widened(v[..., keys, :]).mT * factors, weights, -1)
-        grad_q[..., queries, :] = grad_scores @ widened(k[..., keys, :])
-        grad_k[..., keys, :] += grad_scores.mT @ widened(q[..., queries, :])
-        grad_v[..., keys, :] += (weights * factors).mT @ grad
-    return grad_q.to(q.dtype), grad_k.to(q.dtype), grad_v.to(q.dtype)
-
-
-@shape_of(attention_backward)
-def _(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
-    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
-
-
-@gradient_of(attention, save_inputs)
-def _(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    grads = ops._jagged_attention_backward(grad, *ctx.saved_tensors, *ctx.numbers[:2])
-    return gradients(ctx, *grads)
-
-
-@gradient_of(multi_head_attention, save_inputs)
-def _(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    grads = ops._jagged_attention_backward(grad, *ctx.saved_tensors, ctx.numbers[0], False)
-    return gradients(ctx, *grads)
+    return _attend(q_weights, k_weights, v_weights, offsets, max_seq_len, False, allow_tf32, 3)
 
 
 @autocast_as("bmm")

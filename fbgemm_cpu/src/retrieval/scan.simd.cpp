@@ -1,0 +1,103 @@
+// Scores exist for one block of rows at a time, while it is in the L1 cache.
+#include "retrieval/scan.h"
+
+#include <utility>
+
+#include "embedding/kernels.h"
+#include "jagged/dense.h"
+#include "simd/vector.h"
+
+namespace fbgemm_cpu::FBGEMM_ISA {
+namespace {
+
+// From this many queries on, decoding each row once repays the lanes that stay empty.
+constexpr int64_t kManyQueries = 4;
+// The queries of one product. Its scores and their rows take about half of the L1 cache.
+constexpr int64_t kPanelQueries = 64, kBlockBytes = 8 << 10;
+
+// Calls body(bags, first) on blocks of rows. `bags` has each row as a bag of its own.
+template <class Body>
+FBGEMM_INLINE void for_each_block(const RowScan& scan, int64_t height, Body body) {
+  const Scratch<RowPointer> rows(height + kLookahead);
+  const Scratch<int64_t> bounds(height + 1);
+  for (int64_t i = 0; i <= height; ++i) bounds[i] = i;
+  const uint64_t stride = scan.table.stride;
+  for (int64_t first = 0; first < scan.rows; first += height) {
+    // The spare entries may lie past the table, since they are only prefetched.
+    uintptr_t row = uintptr_t(scan.weights) + scan.table.offset + (scan.first_row + first) * stride;
+    for (int64_t i = 0; i < height + kLookahead; ++i, row += stride) rows[i] = RowPointer(row);
+    const int64_t count = std::min(height, scan.rows - first);
+    body(BagList{&scan.table, rows.data(), nullptr, bounds.data(), count, false}, first);
+  }
+}
+
+// A threshold of NaN lets every score pass.
+FBGEMM_INLINE Ints passes(Floats scores, Floats thresholds) { return ~(scores <= thresholds); }
+
+void scan_for_few(const RowScan& scan) {
+  const int64_t height = std::max<int64_t>(2 * kBlockBytes / scan.table.row_bytes(), kLanes);
+  const Scratch<float> scores(height);
+  float thresholds[kManyQueries];
+  std::fill_n(thresholds, kManyQueries, NAN);
+  for_each_block(scan, height, [&](BagList bags, int64_t first) {
+    const int64_t count = std::exchange(bags.count, 1), bounds[] = {0, count};
+    bags.bounds = bounds;
+    for (size_t q = 0; q < scan.selections.size(); ++q) {
+      dot_bags(bags, scan.queries + q * scan.table.dim, 0, scores.data());
+      float& threshold = thresholds[q];
+      for_each_vector(count, [&](int64_t start, auto lanes) {
+        if (!any(passes(load(&scores[start], lanes), splat(threshold)))) return;
+        for (int64_t i = start; i < start + lanes.count; ++i) {
+          if (scores[i] <= threshold) continue;
+          scan.selections[q].offer(scores[i], scan.first_row, first + i, threshold);
+        }
+      });
+    }
+  });
+}
+
+void scan_for_many(const RowScan& scan) {
+  const int64_t count = std::ssize(scan.selections), dim = scan.table.dim;
+  const int64_t width = divide_up(count, kLanes) * kLanes;
+  const auto columns_from = [&](int64_t q) { return std::min(kPanelQueries, width - q); };
+  const Scratch<float> panels(dim * width), thresholds(width);
+  for (int64_t q = 0; q < width; ++q) {
+    const int64_t start = q / kPanelQueries * kPanelQueries, columns = columns_from(start);
+    for (int64_t d = 0; d < dim; ++d) {
+      panels[start * dim + d * columns + q - start] = q < count ? scan.queries[q * dim + d] : 0;
+    }
+    thresholds[q] = q < count ? NAN : INFINITY;
+  }
+  const int64_t height = kTileRows * std::clamp<int64_t>(kBlockBytes / 4 / kTileRows / dim, 4, 8);
+  const Scratch<float> values(height * padded(dim)), scores(height * kPanelQueries);
+  for_each_block(scan, height, [&](const BagList& bags, int64_t first) {
+    decode_rows(bags,
+                {reinterpret_cast<char*>(values.data()), FloatType::fp32, 4 * padded(dim), false});
+    const View rows{values.data(), NumberType::fp32, bags.count, dim, padded(dim)};
+    for (int64_t start = 0; start < width; start += kPanelQueries) {
+      const int64_t columns = columns_from(start);
+      multiply_tiles(rows, {&panels[start * dim], rows.type, dim, columns},
+                     {scores.data(), rows.type, rows.rows, columns}, {});
+      float* own = &thresholds[start];
+      for (int64_t i = 0; i < rows.rows; ++i) {
+        const float* row = &scores[i * columns];
+        Ints found = {};
+        for (int64_t q = 0; q < columns; q += kLanes) found |= passes(load(row + q), load(own + q));
+        if (!any(found)) continue;
+        for (int64_t q = 0; q < std::min(columns, count - start); ++q) {
+          if (row[q] <= own[q]) continue;
+          scan.selections[start + q].offer(row[q], scan.first_row, first + i, own[q]);
+        }
+      }
+    }
+  });
+}
+
+}  // namespace
+
+void scan_rows(const RowScan& scan, bool has_all_queries) {
+  (has_all_queries && std::ssize(scan.selections) < kManyQueries ? scan_for_few
+                                                                 : scan_for_many)(scan);
+}
+
+}  // namespace fbgemm_cpu::FBGEMM_ISA

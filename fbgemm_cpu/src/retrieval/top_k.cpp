@@ -1,0 +1,124 @@
+// Cuts a search into scans, by groups of queries and then by parts of the table, and merges them.
+#include "embedding/layout.h"
+#include "embedding/table_lock.h"
+#include "fbgemm_cpu/retrieval.h"
+#include "jagged/placement.h"
+#include "retrieval/scan.h"
+#include "runtime/parallel.h"
+
+namespace fbgemm_cpu {
+namespace {
+
+// A group's queries and candidates stay in the L2 cache.
+constexpr int64_t kGroupBytes = 256 << 10, kLeastGroup = 16, kMostGroup = 256;
+// Each part starts with no threshold, so it should have many rows for each result.
+constexpr int64_t kLeastRowsPerResult = 64;
+constexpr int64_t kScansPerThread = 4;
+
+struct Found {
+  bool operator<(const Found& other) const {
+    return rank != other.rank ? rank > other.rank : id < other.id;
+  }
+
+  uint32_t rank;
+  int64_t id;
+};
+
+void write_best(Found* found, int64_t count, int64_t k, float* scores, int64_t* ids) {
+  const int64_t kept = std::min(count, k);
+  std::nth_element(found, found + kept, found + count);
+  std::sort(found, found + kept);
+  for (int64_t i = 0; i < k; ++i) {
+    scores[i] = i < kept ? score_of(found[i].rank) : -INFINITY;
+    ids[i] = i < kept ? found[i].id : -1;
+  }
+}
+
+class Searcher {
+ public:
+  Searcher(const uint8_t* weights, const Feature& table, const Search& search)
+      : weights_(weights), table_(table), search_(search), excluded_(search.excluded.size) {
+    for (int64_t i = 0; i < search.excluded.size; ++i) excluded_[i] = search.excluded[i];
+  }
+
+  // Searches for `count` queries, from `first` on, with the table cut into `parts`.
+  void run(int64_t first, int64_t count, int64_t parts, int threads, float* scores, int64_t* ids) {
+    const int64_t k = search_.k, height = divide_up(table_.rows, parts);
+    const int64_t room = std::min(2 * k, height);
+    const Scratch<Candidate> candidates(parts * count * room);
+    const Scratch<Selection> selections(parts * count);
+    for (int64_t q = 0; q < count; ++q) {
+      const std::span<const int64_t> excluded = sorted_exclusions(first + q);
+      for (int64_t at = q; at < parts * count; at += count) {
+        selections[at] = {&candidates[at * room], k, 0, excluded};
+      }
+    }
+    parallel_tasks(parts, threads, [&](int64_t part) {
+      const int64_t start = part * height;
+      FBGEMM_DISPATCH(scan_rows)
+      ({weights_, table_, start, std::min(height, table_.rows - start),
+        search_.queries + first * table_.dim, std::span(&selections[part * count], count)},
+       count == search_.count);
+    });
+    parallel_tasks(count, parts > 1 ? threads : 1, [&](int64_t q) {
+      const Scratch<Found> found(parts * room);
+      int64_t size = 0;
+      for (int64_t part = 0; part < parts; ++part) {
+        const Selection& own = selections[part * count + q];
+        for (const Candidate candidate : std::span(own.candidates, own.size)) {
+          found[size++] = {uint32_t(candidate >> 32), part * height + uint32_t(~candidate)};
+        }
+      }
+      write_best(found.data(), size, k, scores + (first + q) * k, ids + (first + q) * k);
+    });
+  }
+
+ private:
+  std::span<const int64_t> sorted_exclusions(int64_t query) {
+    const Integers offsets = search_.excluded_offsets;
+    if (offsets.size == 0) return {};
+    const std::span own(excluded_.data() + offsets[query], excluded_.data() + offsets[query + 1]);
+    std::sort(own.begin(), own.end());
+    return own;
+  }
+
+  const uint8_t* weights_;
+  const Feature& table_;
+  const Search& search_;
+  Scratch<int64_t> excluded_;
+};
+
+}  // namespace
+
+void top_k(std::span<const uint8_t> weights, const Feature& table, const Search& search,
+           float* scores, int64_t* ids) {
+  check_layout({&table, 1}, weights.size());
+  const int64_t count = search.count, k = search.k;
+  require(k >= 0 && k <= table.rows, "k is ", k, ", outside [0, ", table.rows, "]");
+  if (search.excluded_offsets.size > 0) {
+    require_size(search.excluded_offsets.size, "the size of exclude_offsets", count + 1,
+                 "the number of queries + 1");
+    require_offsets({search.excluded_offsets, "exclude_offsets"}, search.excluded.size, "exclude");
+  }
+  if (count == 0 || k == 0) return;
+  const double bytes = double(table.rows) * (table.stride + count * (table.dim + 16.0) / 2);
+  const int threads = bytes < 4 * kTaskBytes ? 1 : thread_count();
+  const int64_t fewest_parts = divide_up(table.rows, UINT32_MAX);
+  const int64_t scans = threads == 1 ? 1 : threads * kScansPerThread;
+  const int64_t parts =
+      std::max(std::min(table.rows / k / kLeastRowsPerResult, scans), fewest_parts);
+  const int64_t fit = kGroupBytes / (4 * table.dim + 16 * k) / kLeastGroup * kLeastGroup;
+  int64_t group = std::clamp(fit, kLeastGroup, kMostGroup);
+  // Threads take whole groups if there are enough of them, or if the table is too short to cut.
+  const bool shares_rows = parts >= threads && count < group * scans;
+  if (!shares_rows) group = std::min(group, divide_up(count, scans * kLeastGroup) * kLeastGroup);
+
+  Searcher searcher(weights.data(), table, search);
+  const TableLock lock(weights.data(), TableLock::reader);
+  parallel_tasks(divide_up(count, group), shares_rows ? 1 : threads, [&](int64_t task) {
+    searcher.run(task * group, std::min(group, count - task * group),
+                 shares_rows ? parts : fewest_parts, shares_rows ? threads : 1, scores, ids);
+  });
+}
+
+}  // namespace fbgemm_cpu

@@ -1,0 +1,227 @@
+// The search of a table, and products with chosen rows of it.
+#include "fbgemm_cpu/retrieval.h"
+
+#include <torch/csrc/stable/ops.h>
+
+#include "fbgemm_cpu/training.h"
+#include "operands.h"
+#include "tbe_arguments.h"
+
+namespace fbgemm_gpu {
+namespace {
+
+using fbgemm_cpu::Feature;
+using fbgemm_cpu::RowFormat;
+
+// The format of a matrix's rows. That of bytes follows from their number and from `dim`.
+Feature format_of(const Tensor& rows, int64_t dim) {
+  require_dims(rows, "rows", 2);
+  const int64_t width = rows.size(1);
+  Feature table{0, 0, rows.size(0), dim, width * int64_t(rows.element_size()), RowFormat::fp32};
+  if (rows.scalar_type() != ScalarType::Byte) {
+    const NumberType type = real_type(rows, "rows");
+    require_size(width, "the width of the rows", dim, "that of the queries");
+    if (type == NumberType::fp16) table.format = RowFormat::fp16;
+    if (type == NumberType::bf16) table.format = RowFormat::bf16;
+    return table;
+  }
+  table.scale_bias_last = 1;
+  table.scale_bias_bytes = width - 8 == dim ? 8 : 4;
+  for (const auto [per_byte, format] :
+       {std::pair{1, RowFormat::int8}, {2, RowFormat::int4}, {4, RowFormat::int2}}) {
+    table.format = format;
+    if (dim % per_byte == 0 && width - table.scale_bias_bytes == dim / per_byte) return table;
+  }
+  fail("rows of ", width, " bytes are no quantized rows of ", dim,
+       " values, which the queries have");
+}
+
+// A matrix, or with a layout of one feature the flat weights of a module, read where they lie.
+struct StoredRows {
+  StoredRows(const Tensor& rows, const OptionalTensor& layout, int64_t dim) : tensor(rows) {
+    require(dim > 0, "the queries must have 1 or more columns, not ", dim);
+    if (layout) {
+      require_dtype(rows, "rows", ScalarType::Byte);
+      const Tensor dense = fbgemm_gpu::contiguous(*layout);
+      const auto features = features_of(dense);
+      require(features.size() == 1, "layout must describe 1 table, not ", features.size());
+      table = features[0];
+      require_size(table.dim, "the width of the rows", dim, "that of the queries");
+      bytes = bytes_of(tensor = fbgemm_gpu::contiguous(rows), features);
+      return;
+    }
+    table = format_of(rows, dim);
+    if (!is_double() && rows.stride(1) == 1 && rows.stride(0) > rows.size(1) && table.rows > 1) {
+      table.stride = rows.stride(0) * rows.element_size();
+    } else {
+      tensor = fbgemm_gpu::contiguous(rows);
+    }
+    bytes = {data<uint8_t>(tensor), size_t(table.rows * table.stride)};
+  }
+
+  bool is_double() const { return tensor.scalar_type() == ScalarType::Double; }
+  ScalarType sum_dtype() const { return is_double() ? ScalarType::Double : ScalarType::Float; }
+
+  // A matrix of factors, in the type of the sums.
+  Tensor widened(const Tensor& given, const char* name) const {
+    require_dims(given, name, 2);
+    is_double() ? require_dtype(given, name, ScalarType::Double) : void(float_type(given, name));
+    return contiguous_as(given, sum_dtype());
+  }
+
+  Tensor tensor;
+  Feature table;
+  std::span<uint8_t> bytes;
+};
+
+// The rows of `ids`, [N, K], as N bags. The table kernels have no FP64, which takes each_pair().
+class ChosenRows {
+ public:
+  ChosenRows(const Tensor& ids, const Feature& table, const Tensor& per_bag)
+      : ids_(ids, "ids"), offsets_(per_bag.size(0) + 1) {
+    require_dims(ids, "ids", 2);
+    require_size(ids.size(0), "ids.size(0)", per_bag.size(0), "the number of queries");
+    for (int64_t i = 0, k = ids.size(1); i < std::ssize(offsets_); ++i) offsets_[i] = i * k;
+    batch = {{&table, 1}, ids_, {offsets_.data(), std::ssize(offsets_)}};
+  }
+
+  // Runs a table kernel, or for FP64 calls term(pair, place in its bag's vector, place in the
+  // table).
+  template <class Kernel, class Term>
+  void run(bool is_double, Kernel kernel, Term term) const {
+    if (!is_double) {
+      try {
+        return kernel();
+      } catch (const fbgemm_cpu::Error&) {
+        check_ids();
+        throw;
+      }
+    }
+    check_ids();
+    const int64_t dim = batch.features[0].dim;
+    for (int64_t i = 0; i < ids_.size; ++i) {
+      for (int64_t d = 0; d < dim; ++d) term(i, i / offsets_[1] * dim + d, ids_[i] * dim + d);
+    }
+  }
+
+  fbgemm_cpu::Batch batch;
+
+ private:
+  void check_ids() const {
+    const int64_t rows = batch.features[0].rows;
+    for (int64_t i = 0; i < ids_.size; ++i) {
+      require(ids_[i] >= 0 && ids_[i] < rows, "ids[", i, "] is ", ids_[i], ", outside [0, ", rows,
+              ")");
+    }
+  }
+
+  Argument ids_;
+  std::vector<int64_t> offsets_;
+};
+
+// The FP64 loops add to their output.
+Tensor sums_for(const StoredRows& rows, const std::vector<int64_t>& sizes) {
+  const Tensor sums = empty(sizes, rows.sum_dtype());
+  if (rows.is_double()) std::fill_n(data<double>(sums), sums.numel(), 0.0);
+  return sums;
+}
+
+int64_t width_of(const Tensor& queries) {
+  require_dims(queries, "queries", 2);
+  return queries.size(1);
+}
+
+std::tuple<Tensor, Tensor> top_k(const Tensor& queries, const Tensor& stored,
+                                 const OptionalTensor& layout, int64_t k,
+                                 const OptionalTensor& exclude, const OptionalTensor& offsets) {
+  const StoredRows rows(stored, layout, width_of(queries));
+  require(!rows.is_double(), "rows cannot be torch.float64");
+  require(k >= 0 && k <= rows.table.rows, "k is ", k, ", outside [0, ", rows.table.rows, "]");
+  require(exclude.has_value() == offsets.has_value(), "exclude and exclude_offsets go together");
+  const Tensor vectors = rows.widened(queries, "queries");
+  fbgemm_cpu::Search search{data<float>(vectors), queries.size(0), k};
+  std::optional<Argument> excluded, bounds;
+  if (exclude) {
+    search.excluded = excluded.emplace(*exclude, "exclude");
+    search.excluded_offsets = bounds.emplace(*offsets, "exclude_offsets");
+    require_size(bounds->size, "the size of exclude_offsets", search.count + 1,
+                 "the number of queries + 1");
+  }
+  const Tensor scores = empty({search.count, k}, ScalarType::Float);
+  const Tensor ids = empty({search.count, k}, ScalarType::Long);
+  fbgemm_cpu::top_k(rows.bytes, rows.table, search, data<float>(scores), data<int64_t>(ids));
+  return {scores, ids};
+}
+
+Tensor gather_dot(const Tensor& queries, const Tensor& stored, const OptionalTensor& layout,
+                  const Tensor& ids) {
+  const StoredRows rows(stored, layout, width_of(queries));
+  const Tensor vectors = rows.widened(queries, "queries");
+  const ChosenRows chosen(ids, rows.table, vectors);
+  const Tensor output = sums_for(rows, sizes_of(ids));
+  const double *q = data<double>(vectors), *w = data<double>(rows.tensor);
+  chosen.run(
+      rows.is_double(),
+      [&] {
+        sample_weight_gradients(rows.bytes, chosen.batch, {q, vectors.numel()},
+                                data<float>(output));
+      },
+      [&, out = data<double>(output)](int64_t i, int64_t at, int64_t row) {
+        out[i] += q[at] * w[row];
+      });
+  return output;
+}
+
+Tensor to_queries(const Tensor& grad, const Tensor& stored, const OptionalTensor& layout,
+                  const Tensor& ids, int64_t dim) {
+  const StoredRows rows(stored, layout, dim);
+  const Tensor factors = rows.widened(grad, "grad");
+  require_shape(grad, "grad", sizes_of(ids));
+  ChosenRows chosen(ids, rows.table, factors);
+  chosen.batch.sample_weights = data<float>(factors);
+  const Tensor output = sums_for(rows, {grad.size(0), dim});
+  const double *g = data<double>(factors), *w = data<double>(rows.tensor);
+  double* out = data<double>(output);
+  chosen.run(
+      rows.is_double(),
+      [&] { fbgemm_cpu::lookup(rows.bytes, chosen.batch, {out, output.numel()}); },
+      [&](int64_t i, int64_t at, int64_t row) { out[at] += g[i] * w[row]; });
+  return output;
+}
+
+#ifndef FBGEMM_INFERENCE_ONLY
+// One step of SGD, at a rate of -1, on a table of zeros.
+Tensor to_rows(const Tensor& grad, const Tensor& queries, const Tensor& ids, int64_t height,
+               ScalarType dtype) {
+  const int64_t dim = width_of(queries);
+  const StoredRows rows(empty({height, dim}, dtype), {}, dim);
+  const Tensor factors = rows.widened(grad, "grad"), vectors = rows.widened(queries, "queries");
+  require_shape(grad, "grad", sizes_of(ids));
+  ChosenRows chosen(ids, rows.table, vectors);
+  chosen.batch.sample_weights = data<float>(factors);
+  Tensor output = rows.tensor;
+  torch::stable::zero_(output);
+  const double *g = data<double>(factors), *q = data<double>(vectors);
+  const fbgemm_cpu::Optimizer adding{.learning_rate = -1, .skips_overflow = false};
+  chosen.run(
+      rows.is_double(),
+      [&] { fbgemm_cpu::update(rows.bytes, chosen.batch, {q, vectors.numel()}, adding, {}); },
+      [&, out = data<double>(output)](int64_t i, int64_t at, int64_t row) {
+        out[row] += g[i] * q[at];
+      });
+  return output;
+}
+#endif
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_IMPL(fbgemm, CPU, m) {
+  bind<"_top_k", top_k>(m);
+  bind<"_gather_dot", gather_dot>(m);
+  bind<"_gather_dot_to_queries", to_queries>(m);
+#ifndef FBGEMM_INFERENCE_ONLY
+  bind<"_gather_dot_to_rows", to_rows>(m);
+#endif
+}
+
+}  // namespace fbgemm_gpu

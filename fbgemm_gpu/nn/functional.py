@@ -1,0 +1,229 @@
+"""Search, sampled softmax and attention, for retrieval and sequence models."""
+
+import math
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from fbgemm_gpu._core.errors import ensure, finite_number
+from fbgemm_gpu.nn._item_tables import ItemTable, Stored
+from fbgemm_gpu.ops.attention import Mask
+
+__all__ = ["gather_dot", "jagged_attention", "sampled_softmax_loss", "top_k"]
+
+_ops = torch.ops.fbgemm
+_NO_LIMIT = 2**63 - 1
+# HSTU's bucket is floor(log(time apart) / 0.301). From bucket 146 on, no int64 reaches one.
+_LOG_BOUNDARIES = torch.tensor(
+    [min(math.ceil(math.exp(0.301 * bucket)), _NO_LIMIT) for bucket in range(1, 147)], device="cpu"
+)
+
+
+def top_k(
+    queries: Tensor,
+    rows: Tensor | nn.Module,
+    k: int,
+    *,
+    exclude: Tensor | None = None,
+    exclude_offsets: Tensor | None = None,
+    table: int | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The `k` rows with the largest inner products, searched exactly and where they lie.
+
+    Args:
+        queries: [..., D].
+        rows: [E, D] floats, the bytes of a rowwise quantize operator, or an embedding module.
+        exclude: ids to leave out, as [..., M]. Those that are no row, such as -1, are ignored.
+        exclude_offsets: [Q + 1], which bound each query's part of a flat `exclude`.
+        table: which of a module's tables, if it has several.
+
+    Returns:
+        FP32 scores and int64 ids, both [..., k], from the best down. Of equal scores the lower id
+        comes first, and NaN is above all. Places that no row is left for get -inf and -1.
+    """
+    ensure(queries.dim() > 0, "queries must be at least 1-D, but has shape []")
+    leading = queries.shape[:-1]
+    count = math.prod(leading)
+    if exclude is not None and exclude_offsets is None:
+        ensure(
+            exclude.dim() == queries.dim() and exclude.shape[:-1] == leading,
+            f"exclude has shape {list(exclude.shape)}, but without exclude_offsets it needs a row "
+            f"for each of the queries, {list(queries.shape)}",
+        )
+        exclude_offsets = torch.arange(count + 1, device=exclude.device) * exclude.shape[-1]
+    flat, stored = queries.reshape(count, queries.shape[-1]), ItemTable(rows, table).stored()
+    scores, ids = _ops._top_k.default(flat, *stored, k, exclude, exclude_offsets)
+    return scores.view(*leading, k), ids.view(*leading, k)
+
+
+def _distinct_rows(items: ItemTable, ids: Tensor, dim: int) -> tuple[Stored, Tensor]:
+    """The rows that `ids` name, each once, and the ids' places among them."""
+    distinct, places = ids.unique(return_inverse=True)
+    return Stored(items.rows_at(distinct, dim)), places
+
+
+def gather_dot(
+    queries: Tensor, weight: Tensor | nn.Module, ids: Tensor, *, table: int | None = None
+) -> Tensor:
+    """``(weight[ids] * queries[:, None]).sum(2)``, without the [N, K, D] tensor in either pass.
+
+    Args:
+        queries: [N, D].
+        weight: [E, D] floats, whose gradient is dense, or quantized bytes as for `top_k`. An
+            embedding module is trained as by its own lookup: sparsely, or in the backward pass.
+        ids: [N, K].
+        table: which of a module's tables, if it has several.
+
+    Returns:
+        [N, K], summed in FP32 or FP64.
+    """
+    ensure(queries.dim() == 2, f"queries must be 2-D, but has shape {list(queries.shape)}")
+    items = ItemTable(weight, table)
+    if items.is_read_in_place():
+        stored = items.stored()
+    else:
+        stored, ids = _distinct_rows(items, ids, queries.shape[1])
+    scores = _ops._gather_dot.default(queries, *stored, ids)
+    return scores.to(queries.dtype) if queries.dtype == stored.rows.dtype else scores
+
+
+def _norms(rows: Tensor) -> Tensor:
+    dtype = torch.promote_types(rows.dtype, torch.float32)
+    return torch.linalg.vector_norm(rows, dim=1, dtype=dtype).clamp(min=1e-12)
+
+
+def _own_logits(queries: Tensor, items: ItemTable, ids: Tensor, normalize: bool) -> Tensor:
+    stored = items.stored() if items.is_read_in_place() else None
+    # The norms of a whole table are worth taking only if it has fewer rows than there are ids.
+    if stored is None or (
+        normalize and (stored.rows.dtype == torch.uint8 or stored.rows.shape[0] > ids.numel())
+    ):
+        stored, ids = _distinct_rows(items, ids, queries.shape[1])
+    logits = _ops._gather_dot.default(queries, *stored, ids)
+    if not normalize:
+        return logits
+    return logits * _norms(stored.rows).reciprocal().index_select(0, ids.flatten()).view_as(ids)
+
+
+def _shared_logits(queries: Tensor, items: ItemTable, ids: Tensor, normalize: bool) -> Tensor:
+    """`ids` holds each query's target, and then the negatives of them all."""
+    count, dim = queries.shape
+    rows = items.rows_at(ids, dim)
+    ensure(rows.shape[1] == dim, f"the rows have {rows.shape[1]} columns, but the queries {dim}")
+    dtype = torch.promote_types(queries.dtype, torch.float32)
+    queries, rows = queries.to(dtype), (rows / _norms(rows)[:, None] if normalize else rows)
+    targets, negatives = rows.to(dtype).split([count, ids.shape[0] - count])
+    return torch.cat([(queries * targets).sum(1, keepdim=True), queries @ negatives.T], 1)
+
+
+def sampled_softmax_loss(
+    queries: Tensor,
+    weight: Tensor | nn.Module,
+    targets: Tensor,
+    negatives: Tensor,
+    *,
+    temperature: float | Tensor = 1.0,
+    normalize: bool = False,
+    log_q: Tensor | None = None,
+    remove_accidental_hits: bool = True,
+    reduction: Literal["mean", "sum", "none"] = "mean",
+    table: int | None = None,
+) -> Tensor:
+    """The cross-entropy of each query's target, among that and some sampled negatives.
+
+    A logit is ``query · row / temperature - log_q``.
+
+    Args:
+        queries: [N, D].
+        weight: the items' table, as for `gather_dot`.
+        targets: [N] ids.
+        negatives: [N, K] ids, or [K] that all queries share.
+        temperature: a positive number, or a tensor of one that is learnt.
+        normalize: whether rows are scaled to an L2 norm of 1. The queries are left as they are.
+        log_q: the log of the chance that an id is sampled: [E] by id, or else [N, 1 + K] or
+            [1, 1 + K] with the targets first.
+        remove_accidental_hits: whether a negative that is its query's target is left out.
+    """
+    ensure(queries.dim() == 2, f"queries must be 2-D, but has shape {list(queries.shape)}")
+    count, items = queries.shape[0], ItemTable(weight, table)
+    ensure(
+        targets.shape == (count,) and (negatives.dim() == 1 or negatives.shape[:-1] == (count,)),
+        f"for N = {count} queries, targets must be [N] and negatives [N, K] or [K], not "
+        f"{list(targets.shape)} and {list(negatives.shape)}",
+    )
+    if not isinstance(temperature, Tensor):
+        ensure(finite_number(temperature, "temperature", 0), "temperature must not be 0")
+    if negatives.dim() == 1:
+        logits = _shared_logits(queries, items, torch.cat([targets, negatives]), normalize)
+    else:
+        logits = _own_logits(queries, items, torch.cat([targets[:, None], negatives], 1), normalize)
+    logits = logits / temperature
+    if log_q is not None:
+        if log_q.dim() == 1:
+            log_q = torch.cat([log_q[targets, None], log_q[negatives].expand(count, -1)], 1)
+        logits = logits - log_q.expand_as(logits)
+    if remove_accidental_hits:
+        is_hit = nn.functional.pad(negatives == targets[:, None], (1, 0))
+        logits = logits.masked_fill(is_hit, -torch.inf)
+    first = targets.new_zeros(count, dtype=torch.int64)
+    return nn.functional.cross_entropy(logits, first, reduction=reduction)
+
+
+def jagged_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    offsets: Tensor,
+    causal: bool = False,
+    *,
+    activation: Literal["softmax", "silu"] = "softmax",
+    scale: float | None = None,
+    weight_scale: float = 1.0,
+    position_bias: Tensor | None = None,
+    time_bias: Tensor | None = None,
+    timestamps: Tensor | None = None,
+    query_timestamps: Tensor | None = None,
+    time_boundaries: Tensor | None = None,
+) -> Tensor:
+    """``weight_scale · activation(scale · q·kᵀ + biases)·v`` within each sequence and head.
+
+    Nothing is padded, and both passes take memory linear in the lengths.
+
+    Args:
+        q, k: [total, heads, D].
+        v: [total, heads, E].
+        offsets: [B + 1], where each sequence starts. Rows that none covers give zeros.
+        causal: whether a query sees only its own key and the earlier ones.
+        scale: 1/√D by default.
+        weight_scale: HSTU has 1 over its longest length here.
+        position_bias: [2R + 1] or [heads, 2R + 1]. Query i and key j get entry
+            ``R + clamp(j - i, -R, R)``.
+        time_bias: [T + 1] or [heads, T + 1]. A pair gets the entry that counts the
+            `time_boundaries` up to the time between the two.
+        timestamps: [total] integers, for `time_bias`.
+        query_timestamps: those of the queries, if they differ, as in HSTU.
+        time_boundaries: [T] ascending integers. By default they give HSTU's entry,
+            ``floor(log(time) / 0.301)``.
+
+    Returns:
+        [total, heads, E].
+    """
+    ensure(
+        activation in ("softmax", "silu"), f"activation must be softmax or silu, not {activation!r}"
+    )
+    ensure(q.dim() == 3, f"q must be [total, heads, D], but has shape {list(q.shape)}")
+    query_timestamps = timestamps if query_timestamps is None else query_timestamps
+    times = time_boundaries, query_timestamps, timestamps
+    if time_bias is None:
+        ensure(all(x is None for x in times), "timestamps and time_boundaries need a time_bias")
+    elif time_boundaries is None and time_bias.dim() > 0:
+        entries = torch.arange(time_bias.shape[-1], device="cpu")[:-1].clamp(max=145)
+        times = _LOG_BOUNDARIES[entries].to(q.device, non_blocking=True), *times[1:]
+    biases = (
+        x.expand(q.shape[1], -1) if x is not None and x.dim() == 1 else x
+        for x in (position_bias, time_bias)
+    )
+    scale = max(q.shape[2], 1) ** -0.5 if scale is None else scale
+    options = int(Mask.CAUSAL if causal else Mask.NONE), activation == "silu", scale, weight_scale
+    return _ops._attend.default(q, k, v, *biases, offsets, *times, _NO_LIMIT, *options, True)
