@@ -65,6 +65,13 @@ class PackedWeights {
   /// Whether any int8 output has a zero point other than 0.
   bool has_zero_points() const { return has_zero_points_; }
 
+  /// How many lines of int8 codes no input can take beyond 16-bit sums: 4, 2, or 0 if fewer or not
+  /// measured. x86 without VNNI multiplies such weights about 1.4 times as fast, to the same bits.
+  int headroom() const { return headroom_; }
+
+  /// Reads the codes to find headroom().
+  void measure_headroom();
+
  private:
   friend class WeightWriter;
   PackedWeights() = default;
@@ -73,6 +80,7 @@ class PackedWeights {
   std::span<const uint8_t> bytes_;
   WeightShape shape_{};
   bool has_zero_points_ = false;
+  int headroom_ = 0;
 };
 
 /// What a product does before and after it sums.

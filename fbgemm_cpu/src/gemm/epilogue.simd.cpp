@@ -30,7 +30,8 @@ void finish(const Epilogue& shared, const uint32_t* sums, const RowTerms* terms,
       Words sum = read<Words>(sums + row * kBlockColumns + i);
       if constexpr (Integer) {
         // Any step may wrap, as the result is known to fit.
-        sum += integer_bias - code_sums * static_cast<uint32_t>(terms[row].zero_point);
+        sum += integer_bias - code_sums * static_cast<uint32_t>(terms[row].zero_point) -
+               terms[row].excess;
         if (epilogue.zero_points) sum -= zero_points * terms[row].sum;
       }
       if constexpr (std::is_same_v<T, int32_t>) {

@@ -32,6 +32,7 @@ enum class InputForm {
   bytes,         // uint8
   signed_bytes,  // int8, each 128 below its code
   shorts,        // int16, each four in the order 0, 2, 1, 3
+  crosswise,     // the same, for widened weights, and with RowTerms::excess
   floats,        // FP32
   bf16,          // BF16
   nibbles,       // FP32: for each group its sum, then its values, divided as int4's kernel needs
@@ -63,7 +64,8 @@ struct Expansion {
 struct RowTerms {
   float scale = 1;
   int32_t zero_point = 0;
-  uint32_t sum = 0;  // of its codes less their zero point, if the weights have zero points
+  uint32_t sum = 0;     // of its codes less their zero point, if the weights have zero points
+  uint32_t excess = 0;  // what the kernel adds to each of its sums
 };
 
 // Turns sums into results. The arrays have an entry for each output, and may be null.
@@ -85,7 +87,12 @@ struct Patch {
 };
 
 // uint8 × int8.
-FBGEMM_PER_ISA(TileKernel integer_kernel());
+FBGEMM_PER_ISA(TileKernel integer_kernel(int headroom, bool has_many_rows));
+
+// For InputForm::crosswise: int8 weights as int16, so that the job's "inputs" are pairs of them.
+// A line for each panel follows, with each output's sum of the products of neighbouring weights.
+FBGEMM_PER_ISA(void widen_weights(const Expansion& job));
+FBGEMM_PER_ISA(uint32_t sum_of_pair_products(const uint8_t* codes, int64_t count));
 
 // Floats × weights as they are packed. int8 weights must have no zero points.
 FBGEMM_PER_ISA(TileKernel float_kernel(WeightFormat format, ElementType input));

@@ -101,7 +101,9 @@ PackedProduct::PackedProduct(ElementType input, const PackedWeights& given, cons
   const bool has_codes = shape.format == WeightFormat::int8 || shape.format == WeightFormat::int4;
   if (epilogue.code_sums) {
     const auto amx = rows >= kAmxRows ? find_amx_kernel(InputForm::bytes) : std::nullopt;
-    kernel = amx ? *amx : FBGEMM_DISPATCH(integer_kernel)();
+    kernel =
+        amx ? *amx : FBGEMM_DISPATCH(integer_kernel)(packed.headroom(), rows >= kExpandingRows);
+    if (kernel.form == InputForm::crosswise) expanded_lines = kExpandedLines, lines *= 2;
   } else if (has_codes && (rows >= kExpandingRows || packed.has_zero_points())) {
     kernel = FBGEMM_DISPATCH(expanded_kernel)();
     const int64_t unit = std::max<int64_t>(shape.group_size, 1);
@@ -128,6 +130,9 @@ void PackedProduct::prepare_codes(const uint8_t* codes, Quantization quantizatio
     FBGEMM_DISPATCH(reform_codes)(codes, layout.padded_inputs, kernel.form, to);
   }
   if (kernel.form == InputForm::signed_bytes) terms.zero_point -= 128;
+  if (kernel.form == InputForm::crosswise) {
+    terms.excess = FBGEMM_DISPATCH(sum_of_pair_products)(codes, layout.padded_inputs);
+  }
 }
 
 void PackedProduct::expand(int64_t first_panel, int panels, int64_t first_line, int64_t count,
@@ -137,8 +142,10 @@ void PackedProduct::expand(int64_t first_panel, int panels, int64_t first_line, 
       shape.format == WeightFormat::int8
           ? array_at<int32_t>(packed, layout.zero_points) + first_panel * kPanelColumns
           : nullptr;
-  FBGEMM_DISPATCH(expand_weights)({weights + first_panel * panel_bytes, panel_bytes, shape.format,
-                                   shape.group_size, zero_points, panels, first_line, count, to});
+  const auto decode =
+      epilogue.code_sums ? FBGEMM_DISPATCH(widen_weights) : FBGEMM_DISPATCH(expand_weights);
+  decode({weights + first_panel * panel_bytes, panel_bytes, shape.format, shape.group_size,
+          zero_points, panels, first_line, count, to});
 }
 
 }  // namespace fbgemm_cpu

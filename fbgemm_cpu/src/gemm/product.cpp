@@ -132,7 +132,7 @@ void Product::run() const {
     const Scratch<char> buffer(block_rows * row_bytes + kLineBytes);
     const Scratch<RowTerms> terms(block_rows);
     const Scratch<uint32_t> sums(((expanded_lines ? block_rows : kernel.rows) + 1) * kBlockColumns);
-    const Scratch<float> expanded(expanded_lines * kBlockColumns);
+    const Scratch<float> expanded((expanded_lines + 1) * kBlockColumns);
     const Release release = {kernel};
     Block block = {{}, {}, terms.data(), sums.data(), expanded.data(), nullptr};
     int64_t prepared = -1;

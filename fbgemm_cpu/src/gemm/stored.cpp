@@ -1,4 +1,5 @@
 // The header and checksum of packed weights, and the memory that they live in.
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdlib>
@@ -68,6 +69,25 @@ const WeightShape& checked(const WeightShape& shape) {
   return shape;
 }
 
+// A 16-bit sum takes two neighbouring codes from each of `group` lines. With inputs of up to 255,
+// its positive codes may add up to 128, and its negative ones to -128.
+bool has_headroom(const int8_t* panel, int64_t lines, int group) {
+  for (int64_t first = 0; first < lines; first += group) {
+    int16_t sums[kLineBytes / 2] = {}, sizes[kLineBytes / 2] = {}, largest = 0;
+    for (int64_t line = first; line < std::min(first + group, lines); ++line, panel += kLineBytes) {
+      for (int i = 0; i < kLineBytes / 2; ++i) {
+        sums[i] += panel[2 * i] + panel[2 * i + 1];
+        sizes[i] += std::abs(panel[2 * i]) + std::abs(panel[2 * i + 1]);
+      }
+    }
+    for (int i = 0; i < kLineBytes / 2; ++i) {
+      largest = std::max<int16_t>(largest, sizes[i] + std::max<int16_t>(sums[i], -sums[i]));
+    }
+    if (largest > 2 * 128) return false;
+  }
+  return true;
+}
+
 }  // namespace
 
 WeightWriter::WeightWriter(const WeightShape& wanted)
@@ -114,6 +134,18 @@ PackedWeights PackedWeights::view(std::span<const uint8_t> bytes) {
   weights.shape_ = shape;
   weights.has_zero_points_ = header.has_zero_points;
   return weights;
+}
+
+void PackedWeights::measure_headroom() {
+  if (shape_.format != WeightFormat::int8) return;
+  const Layout layout(shape_);
+  const auto* panel = reinterpret_cast<const int8_t*>(bytes_.data() + layout.panels);
+  headroom_ = 4;
+  for (int64_t i = 0; i < layout.panel_count; ++i, panel += layout.panel_bytes) {
+    while (headroom_ && !has_headroom(panel, layout.panel_bytes / kLineBytes, headroom_)) {
+      headroom_ -= 2;
+    }
+  }
 }
 
 void PackedWeights::verify() const {

@@ -4,6 +4,7 @@
 //   kWords                          the 32-bit words of an input row that meet one line
 //   weights<Word>(line, vector)     what that word multiplies, for one vector of the panel
 //   multiply_add(input, weights, sums)
+//   multiply_add_two(input, weights[2], sums[2])    optional: the same for two vectors at once
 #pragma once
 
 #include <algorithm>
@@ -71,10 +72,11 @@ struct Accumulator {
     return Vector(Ints{} + read<int32_t>(at));
   }
 
+  template <class With = Codec>
   FBGEMM_INLINE void add_lines(int64_t lines) {
     for (; lines > 0; --lines, weights += kLineBytes, input += 4 * Codec::kWords) {
       prefetch();
-      unrolled<Codec::kWords>([&](auto word) FBGEMM_INLINE_LAMBDA { add_word<word>(); });
+      unrolled<Codec::kWords>([&](auto word) FBGEMM_INLINE_LAMBDA { add_word<With, word>(); });
     }
   }
 
@@ -92,7 +94,7 @@ struct Accumulator {
   }
 
   // The fewer operands stay in registers while the others pass by.
-  template <int Word>
+  template <class With, int Word>
   FBGEMM_INLINE void add_word() {
     const auto weights_of = [&](int v) FBGEMM_INLINE_LAMBDA {
       return Codec::template weights<Word>(line_of(v), v % kPanelVectors);
@@ -103,15 +105,19 @@ struct Accumulator {
       FBGEMM_UNROLL for (int v = 0; v < kVectors; ++v) {
         const Vector w = weights_of(v);
         FBGEMM_UNROLL for (int r = 0; r < Rows; ++r) {
-          sums[r][v] = Codec::multiply_add(held[r], w, sums[r][v]);
+          sums[r][v] = With::multiply_add(held[r], w, sums[r][v]);
         }
       }
     } else {
       FBGEMM_UNROLL for (int v = 0; v < kVectors; ++v) held[v] = weights_of(v);
       FBGEMM_UNROLL for (int r = 0; r < Rows; ++r) {
         const Vector x = input_word(r, Word);
-        FBGEMM_UNROLL for (int v = 0; v < kVectors; ++v) {
-          sums[r][v] = Codec::multiply_add(x, held[v], sums[r][v]);
+        if constexpr (kVectors == 2 && requires { With::multiply_add_two; }) {
+          With::multiply_add_two(x, held, sums[r]);
+        } else {
+          FBGEMM_UNROLL for (int v = 0; v < kVectors; ++v) {
+            sums[r][v] = With::multiply_add(x, held[v], sums[r][v]);
+          }
         }
       }
     }
