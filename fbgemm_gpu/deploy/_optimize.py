@@ -17,8 +17,10 @@ from fbgemm_gpu.deploy._lowering.example import (
     Arguments,
     Call,
     WritesUndone,
+    attributes_kept,
     call_of,
     exported,
+    ignores_order,
     in_eval_mode,
 )
 from fbgemm_gpu.deploy._lowering.export import Graph
@@ -29,7 +31,7 @@ from fbgemm_gpu.deploy._serving.model import OptimizedModel, description_of
 from fbgemm_gpu.deploy._serving.pytorch import EagerModel
 from fbgemm_gpu.deploy._serving.signature import Signature
 from fbgemm_gpu.deploy._serving.trees import tree_of
-from fbgemm_gpu.ops._checks import require
+from fbgemm_gpu.ops._checks import InputError, require
 
 
 @dataclass(frozen=True)
@@ -94,19 +96,25 @@ def _planned(model: nn.Module, call: Call, settings: _Settings) -> OptimizedMode
     arguments, tensors, exact = Arguments(model, call), list[Tensor](), list[Tensor]()
     tree = tree_of(arguments.given, "", tensors)
     ensure(tensors, "it takes no tensor")
-    # On copies, as a model may write to its inputs.
-    with WritesUndone(model):
-        tree_of(arguments(tree.rebuilt([own.clone() for own in tensors])), "output", exact)
-    graph = exported(arguments, tree, tensors, exact)
+    with attributes_kept(model):
+        # On copies, as a model may write to its inputs.
+        with WritesUndone(model):
+            tree_of(arguments(tree.rebuilt([own.clone() for own in tensors])), "output", exact)
+        graph = exported(arguments, tree, tensors, exact)
     assembly = Assembly(graph, tree, settings.prefix)
-    ordered, defaults = sorted(graph.positional), arguments.defaults
-    signature = Signature(tree, arguments.positional, assembly.expected(), ordered, defaults)
+    ordered = [x for x in graph.positional if not ignores_order(arguments, tree, tensors, x, exact)]
+    signature = Signature(
+        tree, arguments.positional, assembly.expected(), ordered, arguments.defaults
+    )
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the model has just warned of the same ids
         values = signature.tensors(*call)
-        for function, inputs, _ in assembly.stages:
-            values += function(*[values[number] for number in inputs])
+        try:
+            for function, inputs, _ in assembly.stages:
+                values += function(*[values[number] for number in inputs])
+        except InputError as error:
+            raise Unsupported(f"its plan refuses the example: {error}") from error
         _require_faithful([values[number] for number in assembly.outputs], exact, graph)
         errors = []
         for number, own in assembly.planned.items():

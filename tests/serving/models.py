@@ -220,7 +220,10 @@ class ListsOfBags(nn.Module):
         self.top = mlp(3 * DIM + DENSE, 40, 1)
 
     def forward(self, dense, starts, ids):
-        pooled = [table(ids[i], starts[i]) for i, table in enumerate(self.tables)]
+        pooled = [
+            table((ids[i] * 31 // 7).clamp(max=200) % ROWS, starts[i])
+            for i, table in enumerate(self.tables)
+        ]
         return self.top(torch.cat([dense, *pooled], 1)).clamp(-0.9, 0.9)
 
     def request(self, items):

@@ -9,18 +9,12 @@ from fbgemm_gpu import deploy
 from tests.serving.support import Function, assert_same, exact, kinds, left_in_pytorch
 
 
-def sparse_gate(x):
-    best = x.topk(2, 1)
-    return torch.zeros_like(x).scatter(1, best.indices, best.values.softmax(1))
-
-
 def zeroed_after_four(x):
     return torch.cat([x[:4], x[4:] * 0])
 
 
 BETWEEN_LAYERS = {
-    "top_k": sparse_gate,
-    "sort": lambda x: x.sort(1).values.cumsum(1),
+    "unknown": torch.atan,
     "batch_mean": lambda x: x - x.mean(0),
     "batch_softmax": lambda x: x.softmax(0) + torch.ones_like(x).softmax(0),
     "first_item": lambda x: x + x[0],
@@ -58,12 +52,12 @@ def test_the_rest_runs_in_pytorch(name):
 
 def test_a_step_in_pytorch_is_shown_profiled_and_named_by_save(tmp_path):
     request = torch.randint(20, (3, 2))
-    served = deploy.optimize(between_layers(sparse_gate), request)
-    assert "there is no native topk" in repr(served)
+    served = deploy.optimize(between_layers(torch.atan), request)
+    assert "there is no native atan" in repr(served)
     profile = served.profile(request)
     assert [step for step, _ in profile.steps] == served.steps
-    assert all(seconds > 0 for _, seconds in profile.steps) and "topk" in repr(profile)
-    with pytest.raises(RuntimeError, match=r"cannot be saved.*topk"):
+    assert all(seconds > 0 for _, seconds in profile.steps) and "atan" in repr(profile)
+    with pytest.raises(RuntimeError, match=r"cannot be saved.*atan"):
         served.save(tmp_path / "model.fbg")
     assert list(tmp_path.iterdir()) == []
 

@@ -6,6 +6,7 @@ from functools import cache
 import pytest
 import torch
 
+from fbgemm_cpu._extensions import extensions_allowed
 from fbgemm_gpu import deploy
 from tests.serving import models
 from tests.serving.support import assert_same, error, exact, kinds, left_in_pytorch
@@ -51,6 +52,15 @@ def test_int8_is_the_default_and_leaves_the_model_alone(make):
     for weight in model.parameters():
         weight.data.zero_()
     torch.testing.assert_close(served(*request), scores, rtol=0, atol=0)
+
+
+def test_spare_tolerance_buys_headroom_on_x86_without_vnni(isa):
+    model, x = models.mlp(256, 256, 256, 4), torch.randn(900, 256)
+    with extensions_allowed(False):
+        for tolerance, has_headroom in (0.09, isa.startswith("avx")), (0.016, False):
+            served = deploy.optimize(model, x[:5], tolerance=tolerance)
+            assert ("headroom" in repr(served)) == has_headroom
+            assert error(served, model, (x,)) < tolerance
 
 
 @pytest.mark.parametrize("interaction", models.INTERACTIONS)

@@ -9,6 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import fbgemm_cpu
+from fbgemm_cpu._extensions import extensions_allowed
+from fbgemm_gpu import deploy
 from tests.serving.support import Function, assert_same, exact, left_in_pytorch
 
 ACTIVATIONS = {
@@ -17,7 +20,7 @@ ACTIVATIONS = {
         *("relu", "sigmoid", "tanh", "erf", "exp", "expm1", "log", "log1p", "log2", "sqrt"),
         *("rsqrt", "abs", "floor", "ceil", "sin", "cos", "neg", "reciprocal", "square", "sign"),
         *("isnan", "silu", "softplus", "elu", "selu", "mish", "leaky_relu", "hardswish", "relu6"),
-        *("softsign", "nan_to_num", "gelu"),
+        *("softsign", "nan_to_num", "gelu", "round", "trunc"),
     )
 }
 ACTIVATIONS["gelu_tanh"] = lambda x: F.gelu(x, approximate="tanh")
@@ -61,6 +64,76 @@ def along_each_dimension(x, y):
 def test_reductions_and_products(shape, isa):
     model, served = planned(along_each_dimension, shape, shape)
     assert_same(served, model, (torch.randn(11, *shape), torch.randn(11, *shape)))
+
+
+def ranking(x, ids):
+    values, places = x.topk(2)
+    gates = torch.zeros_like(x).scatter(2, places, values.softmax(2))
+    counts = torch.zeros(len(x), 5).scatter_add(1, ids, x[:, 0, :3])
+    picks = x.gather(1, ids[:, :, None].expand(-1, -1, 7)), x[torch.arange(len(x)), ids[:, 0] - 2]
+    sums = ids.sum(1), ids.amin(1), ids.cumsum(1), x.cumsum(1), ids.gather(1, ids % 3), ids >> 1
+    extremes = *x.min(1), *x.max(2, keepdim=True), x.argmax(1), *x.topk(3, 1, largest=False)
+    bins = [torch.bucketize(x.round(), torch.arange(-2.0, 2), right=r) for r in (False, True)]
+    orders = [(x * 2).round().sort(stable=True, descending=own) for own in (False, True)]
+    others = F.one_hot(ids, 5), x % -0.7, x.fmod(0.7), *orders[0], *orders[1]
+    return gates, counts, *picks, *sums, *extremes, *bins, *others
+
+
+def test_ranking_and_picking():
+    model, x, ids = Function(ranking), torch.randn(40, 5, 7), torch.randint(5, (40, 3))
+    served = exact(model, (x[:3], ids[:3]))
+    assert left_in_pytorch(served) == []
+    x[0, 1, 2], x[1, 1, 1] = math.nan, -math.inf
+    assert_same(served, model, (x, ids))
+    with pytest.raises(RuntimeError, match=r"index 5, out of range .* size 5"):
+        served(x, ids.clamp(min=5))
+
+
+def test_what_picks_along_the_batch_stays_in_pytorch():
+    def forward(x, ids, top):
+        y, across = top(x), ids.expand(-1, 4)
+        return y.cumsum(0), y.gather(0, across), y[ids[:, 0]], y.sort(0)[0], y.scatter(0, across, 1)
+
+    model = Function(forward, top=nn.Linear(3, 4))
+    served = exact(model, (torch.randn(2, 3), torch.tensor([[0], [1]])))
+    assert_same(served, model, (torch.randn(9, 3), torch.randint(9, (9, 1))))
+
+
+def test_windows_and_other_dtypes():
+    def forward(x, mask, image, line, norm, pairs, memory):
+        x = x.float() * mask.bool()[..., None] + mask[..., None].float()
+        planes, last = image(x[:, None]), memory(x)[0]
+        pools = F.max_pool2d(planes, 2, 1, 1), F.avg_pool2d(planes, 2), F.max_pool1d(x, 3)
+        return *pools, line(x), norm(x), pairs(x, x), torch.cdist(x, x), last.double()
+
+    model = Function(
+        forward,
+        image=nn.Conv2d(1, 3, (2, 3), (1, 2), (1, 0)),
+        line=nn.Conv1d(4, 2, 2, dilation=2),
+        norm=nn.GroupNorm(2, 4),
+        pairs=nn.Bilinear(7, 7, 2),
+        memory=nn.LSTM(7, 3, batch_first=True, bidirectional=True),
+    )
+    x, mask = torch.randn(9, 4, 7).double(), torch.randint(3, (9, 4), dtype=torch.uint8)
+    served = exact(model, (x[:2], mask[:2]))
+    assert left_in_pytorch(served) == []
+    assert_same(served, model, (x, mask))
+
+
+@pytest.mark.parametrize("lines", [1, 2, 4])
+def test_codes_at_the_edge_of_their_headroom_give_the_same_bits(lines, isa):
+    """Every 16-bit sum is as large as it may be, for one sign or the other, or one code larger."""
+    for excess in 0, 1:
+        signs = torch.randint(2, (70, 7, 1, 2, 1)) * 2 - 1
+        codes = (signs * 64 // lines).expand(-1, -1, lines, 2, 2).flatten(1)[:, :-5].clone()
+        codes[-1, 0] += excess * codes[-1, 0].sign()
+        layer = fbgemm_cpu.Linear(codes.shape[1], 70, bias=False)
+        layer.packed_weight = fbgemm_cpu.pack_codes(codes.char(), 1.0).data
+        x = (torch.rand(31, codes.shape[1]) < 0.9).float()
+        with extensions_allowed(False):
+            served = deploy.optimize(layer, x)
+            for items in 1, 2, 3, 4, 5, 31:
+                assert torch.equal(served(x[:items]), layer(x[:items]))
 
 
 def test_integers_wrap_and_round_as_pytorchs_do():

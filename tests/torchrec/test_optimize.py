@@ -16,6 +16,8 @@ from torchrec.inference.modules import quantize_inference_model
 from torchrec.models.deepfm import SimpleDeepFMNN
 from torchrec.models.dlrm import DLRM, DLRM_DCN, DLRM_Projection
 from torchrec.modules import crossnet
+from torchrec.modules.feature_processor_ import PositionWeightedModule
+from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
 
 from fbgemm_gpu import deploy
 from tests.serving.models import DENSE, DIM, ROWS, bags
@@ -66,6 +68,20 @@ def sequences():
     return Function(forward, tables=tables, top=nn.Linear(3 * DIM, 2))
 
 
+def hashed_and_weighted_by_position():
+    def forward(dense, features, tables, plain):
+        ids = features.values() * 7 % ROWS
+        hashed = KeyedJaggedTensor(features.keys(), ids, lengths=features.lengths())
+        own = plain(features["item"].values() // 2, features["item"].offsets()[:-1])
+        return torch.cat([tables(hashed).values(), own], 1)
+
+    weights = {key: PositionWeightedModule(4) for key in KEYS}
+    tables = FeatureProcessedEmbeddingBagCollection(collection(True), weights)
+    for own in weights.values():
+        nn.init.normal_(own.position_weight)
+    return Function(forward, tables=tables, plain=nn.EmbeddingBag(ROWS, DIM))
+
+
 def dlrm(is_weighted=False):
     return DLRM(collection(is_weighted), DENSE, [32, DIM], [40, 1])
 
@@ -78,19 +94,53 @@ MODELS = {
     "crossed": crossed,
     "sequences": sequences,
     "quantized": lambda: quantize_inference_model(dlrm()),
+    "quantized_sequences": lambda: quantize_inference_model(sequences()),
 }
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_one_plan_takes_features_in_any_order(name, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "keys"), [*((name, KEYS) for name in MODELS), ("quantized", [*KEYS[1:], KEYS[0]])]
+)
+def test_one_plan_takes_features_in_any_order(name, keys, tmp_path):
     model = MODELS[name]().eval()
-    kept = {"": "fp32", "sparse_arch": "int8"} if name == "quantized" else "fp32"
-    deploy.optimize(model, request(1), precision=kept).save(tmp_path / "model.fbg")
+    tables = {"quantized": "sparse_arch", "quantized_sequences": "parts.tables"}.get(name)
+    kept = {"": "fp32", tables: "int8"} if tables else "fp32"
+    deploy.optimize(model, request(2, keys), precision=kept).save(tmp_path / "model.fbg")
     served = deploy.load(tmp_path / "model.fbg")
     for items in 1, 30:
         assert_same(served, model, request(items))
     dense, features = request(5, ["extra", *KEYS[::-1]])
     assert torch.equal(served(dense, features), served(dense, features.permute([3, 2, 1])))
+
+
+def test_features_that_a_model_hashes_and_weighs_by_position():
+    model = hashed_and_weighted_by_position()
+    served = exact(model, request(4))
+    assert left_in_pytorch(served) == []
+    assert_same(served, model, request(30))
+    long = KeyedJaggedTensor(KEYS, torch.arange(7), lengths=torch.tensor([1, 5, 1]))
+    with pytest.raises(RuntimeError, match="has 5 ids, but the model has weights for 4"):
+        served(torch.rand(1, DENSE), long)
+
+
+@pytest.mark.parametrize("is_quantized", [False, True])
+def test_features_with_one_id_for_each_item(is_quantized):
+    def forward(dense, features, tables):
+        rows = tables(features)
+        return torch.cat([dense, *(rows[key].values() for key in KEYS)], 1)
+
+    def one_each(items):
+        ids = torch.randint(ROWS, (3 * items,))
+        return torch.rand(items, DENSE), KeyedJaggedTensor(KEYS, ids, lengths=torch.ones_like(ids))
+
+    tables = EmbeddingCollection([EmbeddingConfig(ROWS, DIM, "all", feature_names=KEYS)])
+    model = Function(forward, tables=tables)
+    model = quantize_inference_model(model) if is_quantized else model
+    served = deploy.optimize(model, one_each(4), precision=None if is_quantized else "fp32")
+    assert left_in_pytorch(served) == []
+    assert_same(served, model, one_each(9))
+    with pytest.raises(RuntimeError, match="but the model takes 1 for each of 9 items"):
+        served(*request(9))
 
 
 def test_weights_and_wrong_features():

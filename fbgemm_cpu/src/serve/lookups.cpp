@@ -119,22 +119,33 @@ class RowList {
   void add_jagged(const Lookup& lookup) {
     const Bags& source = request_.plan.bags[lookup.bags];
     const int64_t* offsets = offsets_of(request_, lookup, rows_);
+    const Places positions = lookup.weights, changes = lookup.changes;
     const auto* weights = static_cast<const float*>(
-        lookup.is_weighted ? request_.inputs[source.weights].data : nullptr);
+        lookup.is_weighted && positions.empty() ? request_.inputs[source.weights].data : nullptr);
     integers_of(request_.inputs[source.ids]).visit([&](const auto* ids) {
       const auto add_range = [&](int64_t begin, int64_t count) {
-        add_bag(
-            lookup, count, [=](int64_t i) { return ids[begin + i]; },
-            [=](int64_t i) { return weights[begin + i]; });
+        require(positions.empty() || count <= std::ssize(positions), "a bag has ", count,
+                " ids, but the model has weights for ", positions.size(), " positions");
+        const auto id = [=](int64_t i) {
+          int64_t changed = ids[begin + i];
+          for (size_t k = 0; k < changes.size(); k += 2) {
+            changed = calculate(Arithmetic(changes[k]), changed, changes[k + 1], 0);
+          }
+          return changed;
+        };
+        add_bag(lookup, count, id, [&](int64_t i) {
+          return positions.empty() ? weights[begin + i] : rows_.value(0, positions[i]);
+        });
       };
-      if (lookup.combine != Combine::none && lookup.padding < 0) {
+      if (lookup.combine != Combine::none && lookup.padding < 0 && positions.empty()) {
         // As one bag and then cut up, since a loop for each would mispredict its end.
         const int64_t shift = size_ - offsets[0];
         const int64_t count = offsets[rows_.count] - offsets[0];
         const Table& table = request_.plan.tables[lookup.table];
         const Batch batch = {{}, integers_of(request_.inputs[source.ids]), {}};
-        if (!table.keyed && FBGEMM_DISPATCH(find_rows)(table.rows, table.feature, batch, offsets[0],
-                                                       offsets[0] + count, &pointers_[size_])) {
+        if (!table.keyed && changes.empty() &&
+            FBGEMM_DISPATCH(find_rows)(table.rows, table.feature, batch, offsets[0],
+                                       offsets[0] + count, &pointers_[size_])) {
           if (weights) std::copy_n(weights + offsets[0], count, &weights_[size_]);
           size_ += count;
         } else {

@@ -156,15 +156,18 @@ class PlanReader {
                          flag(),
                          number(-1, INT64_MAX),
                          list(),
+                         list(),
                          list()};
     const int64_t dim = plan_.tables[read.table].feature.dim, ids = read.ids.size();
     check_range(read.out, read.count * dim);
     check_places(read.ids, read.bags < 0 ? ids : 0, 1, true);
-    check_places(read.weights, read.is_weighted ? ids : 0, 1);
+    check_places(read.weights, read.bags >= 0 ? read.weights.size() : read.is_weighted * ids, 1);
+    expect(read.changes.size() % 2 == 0, "a change of ids lacks its operand");
     const bool is_pooled = read.combine != Lookup::Combine::none;
     expect(read.bags < 0 ? is_pooled && ids % read.count == 0
                          : read.feature < plan_.bags[read.bags].features &&
-                               (!read.is_weighted || plan_.bags[read.bags].weights >= 0) &&
+                               (!read.is_weighted || !read.weights.empty() ||
+                                plan_.bags[read.bags].weights >= 0) &&
                                (!is_pooled || read.count == 1),
            "a lookup does not suit its ids");
     plan_.nanoseconds_per_id = std::max(plan_.nanoseconds_per_id, 2 + dim / 32.0);
@@ -191,6 +194,7 @@ class PlanReader {
       const WeightShape shape = read.packed.emplace(PackedWeights::view(bytes)).shape();
       expect(shape.inputs == read.inputs && shape.outputs == read.outputs,
              "weights have the wrong shape");
+      read.packed->measure_headroom();
     }
     return read;
   }
@@ -199,6 +203,7 @@ class PlanReader {
     const Step read = {choice<Kind>(), size(0), size(0), size(0), size(0), list(), list(), list()};
     const int64_t results = check_operands(read);
     const bool gives_integers = read.kind == Kind::integer || read.kind == Kind::to_integers ||
+                                read.kind == Kind::ids || (read.kind == Kind::pick && read.op) ||
                                 (read.kind == Kind::load && plan_.inputs[read.op].is_integer);
     check_range(read.out, results, gives_integers);
     plan_.nanoseconds_per_item += results / 20.0 + read.a.size() * (1 + read.length / 50.0);
@@ -271,6 +276,18 @@ class PlanReader {
         check_op(Arithmetic::end);
         for (const Places places : {step.a, step.b, step.c}) check_places(places, count, 1, true);
         return count;
+      case Kind::ids:
+        check_op(plan_.bags.size());
+        expect(step.depth < plan_.bags[step.op].features, "a step reads no feature");
+        return length;
+      case Kind::order:
+        expect(step.depth <= length, "a step orders more values than it has");
+        check_places(step.a, count, length);
+        return count * 2 * step.depth;
+      case Kind::pick:
+        check_places(step.a, std::ssize(step.b) * length, 1, step.op);
+        check_places(step.b, step.b.size(), 1, true);
+        return step.b.size();
       default:
         check_places(step.a, count, 1, step.kind == Kind::to_floats);
         return count;

@@ -42,7 +42,9 @@ struct Lookup {
   OnStray on_stray;
   bool skips_pruned, is_weighted;
   int64_t padding;  // an id that is in no bag, or -1
+  // With `bags`, any `weights` go by an id's position in its bag.
   Places ids, weights;
+  Places changes;  // what is first done to each id of `bags`: an Arithmetic, its operand, and so on
 };
 
 struct Layer {

@@ -31,7 +31,9 @@ void find_offsets(const Request& request, const Bags& bags, int64_t* offsets);
 void run_lookups(Request& request, std::span<const Lookup> lookups, const Rows& rows);
 void run_layer(const Layer& layer, const Step& step, const Rows& rows);
 
-// Runs a `load`, a `store`, or a step that reads or writes integers.
+int64_t calculate(Arithmetic op, int64_t a, int64_t b, int64_t c);
+
+// Runs a `load`, a `store`, or a step whose kind is from `integer` on.
 void run_scalar_step(const Request& request, const Step& step, const Rows& rows);
 
 void run_request(Request& request);

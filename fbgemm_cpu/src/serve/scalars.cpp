@@ -1,12 +1,13 @@
 // The steps that move a request's values in and out, and that work on ids.
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "fbgemm_cpu/error.h"
+#include "runtime/scratch.h"
 #include "serve/request.h"
 
 namespace fbgemm_cpu::serve {
-namespace {
 
 int64_t calculate(Arithmetic op, int64_t a, int64_t b, int64_t c) {
   const uint64_t wrapping = a;
@@ -44,6 +45,8 @@ int64_t calculate(Arithmetic op, int64_t a, int64_t b, int64_t c) {
   }
 }
 
+namespace {
+
 void load_item(const Request& request, const Step& step, int64_t item, float* floats,
                int64_t* integers) {
   const Input& input = request.inputs[step.op];
@@ -64,6 +67,31 @@ void store_runs(const Step& step, T* to, From from) {
   }
 }
 
+void load_ids(const Request& request, const Step& step, int64_t item, int64_t* to) {
+  const int64_t port = request.plan.bags[step.op].ids;
+  const int64_t* offsets = request.offsets[step.op] + step.depth * request.items;
+  const int64_t count = offsets[request.items] - offsets[0];
+  require(count == step.length * request.items, "feature ", step.depth, " has ", count, " ids in ",
+          request.plan.inputs[port].name.c_str(), ", but the model takes ", step.length,
+          " for each of ", request.items, " items");
+  integers_of(request.inputs[port]).visit([&](const auto* ids) {
+    std::copy_n(ids + offsets[0] + item * step.length, step.length, to);
+  });
+}
+
+// Of equal values the first comes first.
+void write_largest(const float* x, int64_t length, int64_t count, float* to) {
+  const Scratch<int32_t> order(length);
+  std::iota(order.data(), order.data() + length, 0);
+  const auto precedes = [x](int32_t i, int32_t j) {
+    if (x[i] < x[j]) return false;
+    const auto rank = [x](int32_t k) { return std::pair(x[k] != x[k], -k); };
+    return x[i] > x[j] || rank(i) > rank(j);
+  };
+  std::partial_sort(order.data(), order.data() + count, order.data() + length, precedes);
+  for (int64_t i = 0; i < count; ++i) to[i] = x[order[i]], to[count + i] = order[i];
+}
+
 }  // namespace
 
 void run_scalar_step(const Request& request, const Step& step, const Rows& rows) {
@@ -80,9 +108,26 @@ void run_scalar_step(const Request& request, const Step& step, const Rows& rows)
       output.type == ValueType::fp32
           ? store_runs(step, static_cast<float*>(output.data) + first, value)
           : store_runs(step, static_cast<int64_t*>(output.data) + first, integer);
+    } else if (step.kind == Kind::ids) {
+      load_ids(request, step, rows.first + item, integers + step.out);
+    } else if (step.kind == Kind::pick) {
+      for (size_t i = 0; i < step.b.size(); ++i) {
+        const int64_t index = *integer(step.b[i]);
+        require(index >= 0 && index < step.length, "the model picks index ", index,
+                ", out of range for a dimension of size ", step.length);
+        const int64_t place = step.a[i * step.length + index];
+        if (step.op) {
+          integers[step.out + i] = *integer(place);
+        } else {
+          floats[step.out + i] = *value(place);
+        }
+      }
     } else {
       for (size_t i = 0; i < step.a.size(); ++i) {
-        if (step.kind == Kind::integer) {
+        if (step.kind == Kind::order) {
+          write_largest(value(step.a[i]), step.length, step.depth,
+                        floats + step.out + 2 * i * step.depth);
+        } else if (step.kind == Kind::integer) {
           integers[step.out + i] = calculate(Arithmetic(step.op), *integer(step.a[i]),
                                              *integer(step.b[i]), *integer(step.c[i]));
         } else if (step.kind == Kind::to_floats) {

@@ -28,6 +28,10 @@ enum class Kind : int64_t {
   integer,      // Arithmetic `op` on the integers a[i], b[i], c[i]
   to_floats,    // of the integers a[i]
   to_integers,  // of the floats a[i], toward zero
+  ids,          // the item's share, `length`, of the ids of feature `depth` of the bags `op`
+  order,        // of each vector a[i] the `depth` largest, then their positions. NaN is largest
+  pick,         // from each `length` places of `a`, the one that the integer b[i] names. `op` is 1
+                // if they hold integers
   end,
 };
 
@@ -40,6 +44,7 @@ enum class Map : int64_t {
   subtract,
   divide,
   power,
+  fmod,
   less,
   less_equal,
   equal,
@@ -57,6 +62,7 @@ enum class Map : int64_t {
   sqrt,
   abs,
   floor,
+  round,
   sin,
   cos,
   end,

@@ -59,6 +59,9 @@ FBGEMM_INLINE Floats apply(Floats a, Floats b, Floats c = Floats()) {
     case Map::power:
       for (int i = 0; i < kLanes; ++i) a[i] = std::pow(a[i], b[i]);
       return a;
+    case Map::fmod:
+      for (int i = 0; i < kLanes; ++i) a[i] = std::fmod(a[i], b[i]);
+      return a;
     case Map::less:
       return flag(a < b);
     case Map::less_equal:
@@ -95,6 +98,8 @@ FBGEMM_INLINE Floats apply(Floats a, Floats b, Floats c = Floats()) {
       return functions::abs(a);
     case Map::floor:
       return each_lane(a, floorf);
+    case Map::round:
+      return each_lane(a, nearbyintf);
     case Map::sin:
       return each_lane(a, sinf);
     default:

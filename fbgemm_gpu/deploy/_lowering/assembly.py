@@ -48,16 +48,22 @@ class PlannedRegion:
             model = NativeModel(self.plan.parts(choice, self._names))
             return Runner(model, self._ports, results)(*request)
 
-        request = mixed_request(self.plan, tensors, len(run(self.choice, tensors)[0])) or tensors
-        try:
-            run(self.choice, request)
-        except InputError:  # ids that the model computes from several features
-            request = tensors
+        items = len(run(self.choice, tensors)[0])
+
+        def mixed(is_new: bool) -> Sequence[Tensor] | None:
+            try:
+                request = mixed_request(self.plan, tensors, items, is_new)
+                return request if request and run(self.choice, request) else None
+            except InputError:  # ids that the model computes, which only real ones keep in range
+                return None
+
+        fitted_to = mixed(False) or tensors
+        request = mixed(True) or fitted_to
 
         def inputs_of(layer: Layer, choice: Choice) -> Tensor:
             parts, width = self.plan.parts_up_to(layer, choice)
             runner = Runner(NativeModel(parts), self._ports, [Result([-1, width], 1, "float32")])
-            return runner(*request)[0].view(-1, layer.weight.shape[1])
+            return runner(*fitted_to)[0].view(-1, layer.weight.shape[1])
 
         self.choice, self._raised, error = choose(
             self.plan, lambda choice: run(choice, request), inputs_of, precision, limit

@@ -1,50 +1,21 @@
 """Follows a lookup's ids and offsets back to the tensors that the request brings."""
 
-import operator
 from typing import Any
 
 from torch import Tensor, fx
 
-from fbgemm_gpu.deploy._lowering.cells import INTEGERS, ensure
+from fbgemm_gpu.deploy._lowering.cells import ensure
 from fbgemm_gpu.deploy._lowering.export import Graph, is_same_size, name_of, named_arguments
+from fbgemm_gpu.deploy._lowering.parts import (
+    Entry,
+    Part,
+    part_of,
+    row_of,
+    summed,
+    uncast,
+    unchanged,
+)
 from fbgemm_gpu.deploy._plan.steps import Bags, Form, Port
-
-_CASTS = ("to", "_to_copy", "contiguous", "clone", "alias", "detach")
-
-
-def part_of(node: Any, what: str) -> Any:
-    """The node that picks features of a KeyedJaggedTensor, if `node` is their `what`."""
-    position = ("values", "weights", "lengths", "offsets").index(what)
-    is_item = getattr(node, "target", None) is operator.getitem and node.args[1] == position
-    return node.args[0] if is_item and name_of(node.args[0]) == "features" else None
-
-
-def uncast(node: Any) -> Any:
-    """Looks through conversions that change no value."""
-    while name_of(node) in _CASTS:
-        given, made = node.args[0].meta["val"].dtype, node.meta["val"].dtype
-        if given != made and not (given in INTEGERS and made in INTEGERS):
-            break
-        node = node.args[0]
-    return node
-
-
-def _summed(node: Any, graph: Graph) -> Any:
-    """The lengths whose running sums `node` is, after a zero."""
-    name, args = name_of(node), node.args
-    if name == "asynchronous_complete_cumsum":
-        return uncast(args[0])
-    if name in ("pad", "constant_pad_nd") and list(args[1]) == [1, 0]:
-        sums = uncast(args[0]) if all(x in (None, 0, "constant") for x in args[2:]) else None
-    elif name in ("cat", "concat") and len(args[0]) == 2 and _is_zero(args[0][0], graph):
-        sums = uncast(args[0][1])
-    else:
-        return None
-    return uncast(sums.args[0]) if sums and name_of(sums) == "cumsum" else None
-
-
-def _is_zero(node: fx.Node, graph: Graph) -> bool:
-    return node in graph.constants and graph.constants[node].tolist() == [0]
 
 
 def _before_end(node: Any, ids: Any) -> Any:
@@ -66,34 +37,61 @@ def _without_last(node: Any) -> Any:
     return uncast(node.args[0]) if is_cut else None
 
 
+def _lengths_before(starts: Any) -> Any:
+    """The lengths, if `starts` is their running sums less themselves."""
+    if name_of(starts) != "sub" or starts.kwargs or name_of(uncast(starts.args[0])) != "cumsum":
+        return None
+    lengths = uncast(uncast(starts.args[0]).args[0])
+    return lengths if lengths is uncast(starts.args[1]) else None
+
+
+def bags_of(part: Part, is_weighted: bool = False) -> Bags:
+    ids, weights, lengths = part.source
+    features = int(lengths.meta["val"].shape[0])
+    ports = (
+        Port(ids, True),
+        Port(lengths, True, features),
+        Port(weights, False) if is_weighted else None,
+    )
+    return Bags(*ports, Form.lengths, 0, features)
+
+
 def bags_for(
     graph: Graph, ids: Any, offsets: Any, weights: Any, features: int, has_last: bool
-) -> tuple[Bags, list[int]]:
-    """Where a request has a lookup's ids, and which of the features there are the lookup's."""
-    ids, offsets, weights = uncast(ids), uncast(offsets), weights and uncast(weights)
+) -> tuple[Bags, list[Entry]]:
+    """Where a request has a lookup's ids, and which of the features there are the lookup's.
+
+    An entry's origin is the constant, if any, that has its weights.
+    """
+    offsets, weights, known = uncast(offsets), weights and uncast(weights), graph.constants
+    ensure(ids.meta["val"].dim() == offsets.meta["val"].dim() == 1, "its ids are not a vector")
     form = Form.offsets if has_last else Form.starts
     if has_last and (starts := _before_end(offsets, ids)):
         offsets, form = starts, Form.starts
     if form == Form.starts and (whole := _without_last(offsets)):
         offsets, form = whole, Form.offsets
-    if form == Form.offsets and (lengths := _summed(offsets, graph)):
+    if form == Form.starts and (lengths := _lengths_before(offsets)):
         offsets, form = lengths, Form.lengths
-    part = form != Form.starts and part_of(offsets, form.name)
-    is_keyed = part and part_of(ids, "values") is part and len(part.args[3]) == features
-    first, chosen, width = 0, list(range(features)), features
-    if is_keyed and (weights is None or part_of(weights, "weights") is part):
-        ids, given, offsets, chosen, _ = part.args
-        weights, form = weights and given, Form.lengths
-        features = width = int(offsets.meta["val"].shape[0])
-    elif name_of(offsets) == "select" and offsets.args[1] == 0 and form != Form.offsets:
-        height = offsets.args[0].meta["val"].shape[0]
-        if isinstance(height, int) and features == 1:
-            offsets, first, width = offsets.args[0], offsets.args[2] % height, height
-    ensure(ids.meta["val"].dim() == 1, "its ids are not a vector")
-    ensure(not {ids, offsets, weights} & graph.constants.keys(), "its bags are constants")
+    part, factors = part_of(ids, known), part_of(weights, known)
+    if (
+        part
+        and (part.what, len(part.entries)) == ("values", features)
+        and part.has_features_of(part_of(offsets, known), form.name)
+        and (weights is None or part.has_features_of(factors, "weights"))
+    ):
+        origins = [own.origin for own in (factors or part).entries]
+        entries = [own._replace(origin=x) for own, x in zip(part.entries, origins, strict=True)]
+        return bags_of(part, weights is not None and None in origins), entries
+    if form == Form.offsets and (lengths := summed(offsets, known)):
+        offsets, form = lengths, Form.lengths
+    (ids, changes), (matrix, row), first, width = unchanged(ids), row_of(offsets), 0, features
+    height = matrix and matrix.meta["val"].shape[0]
+    if isinstance(height, int) and form != Form.offsets and features == 1:
+        offsets, first, width = matrix, row % height, height
+    ensure(not {ids, offsets, weights} & known.keys(), "its bags are constants")
     bounds = Port(offsets, True, width, int(form == Form.offsets))
     ports = Port(ids, True), bounds, weights and Port(weights, False)
-    return Bags(*ports, form, first, features), chosen
+    return Bags(*ports, form, first, features), [Entry(i, changes) for i in range(features)]
 
 
 def even_length(offsets: Any, ids: Any, has_last: bool) -> int | None:

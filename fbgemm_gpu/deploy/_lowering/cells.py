@@ -8,7 +8,7 @@ count from 1, and 0 marks a constant that any item may use.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -29,6 +29,8 @@ from fbgemm_gpu.deploy._plan.weights import Table
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 INTEGERS = (torch.int32, torch.int64)
+# A request may bring these, if the model only converts them. They are read as FP32.
+CONVERTED = (torch.float64, torch.uint8, torch.int8, torch.int16)
 # Beyond this, lists of cells cost more than PyTorch's own kernels.
 MOST_CELLS = 1 << 24
 
@@ -57,7 +59,7 @@ class Cells(Tensor):
     tracer: Tracer
 
     def __new__(cls, elements: Tensor, dtype: torch.dtype, tracer: Tracer) -> Cells:
-        ensure(dtype in (*FLOATS, *INTEGERS, torch.bool), f"it works in {dtype}")
+        ensure(dtype in (*FLOATS, *INTEGERS, *CONVERTED, torch.bool), f"it works in {dtype}")
         ensure(elements.numel() <= MOST_CELLS, "one item has too many values")
         cells: Any = Tensor._make_wrapper_subclass(cls, elements.shape, dtype=dtype)
         cells.elements, cells.tracer = elements.contiguous(), tracer
@@ -74,8 +76,14 @@ class Cells(Tensor):
         return cells.tracer.call(func, args, kwargs or {})
 
 
+def is_constant(x: Any) -> bool:
+    return not isinstance(x, Cells) or bool((x.elements < 4).all())
+
+
 class Tracer:
     """Collects the steps of one plan."""
+
+    keeping_values: ClassVar[set[str]] = {"to", "_to_copy"}  # the operators that compute nothing
 
     def __init__(self, items: int) -> None:
         self.items, self.steps = items, Steps()
@@ -86,6 +94,9 @@ class Tracer:
 
     def call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         name = func.overloadpacket.__name__
+        for leaf in tree_leaves(args) if name not in self.keeping_values else ():
+            if isinstance(leaf, Cells):
+                ensure(leaf.dtype not in CONVERTED, f"it works in {leaf.dtype}")
         if func.namespace in ("aten", "fbgemm") and name in RULES:
             self.operator = func
             if (result := RULES[name](self, *args, **kwargs)) is not NotImplemented:
@@ -113,12 +124,18 @@ class Tracer:
     def elements(self, value: Any, dtype: torch.dtype) -> Tensor:
         """Cells, a tensor or a number, converted to `dtype`."""
         to_integers = dtype in INTEGERS
+        ensure(
+            dtype not in CONVERTED or dtype == getattr(value, "dtype", 0), f"it works in {dtype}"
+        )
         if not isinstance(value, Cells):
             numbers = torch.as_tensor(value, dtype=torch.float32 if dtype in FLOATS else dtype)
             if to_integers:
                 return torch.as_tensor(self.steps.integer_codes(numbers.numpy())) * 4
             return torch.as_tensor(float_codes(numbers.float().detach().numpy())) * 4
         if dtype == torch.bool != value.dtype:
+            value = (
+                Cells(value.elements, torch.float32, self) if value.dtype in CONVERTED else value
+            )
             value = value != 0
         if (value.dtype in INTEGERS) == to_integers:
             return value.elements

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fbgemm_gpu.deploy._lowering.export import Graph, export
 from fbgemm_gpu.deploy._plan.steps import Unsupported
-from fbgemm_gpu.deploy._serving.trees import Tree
+from fbgemm_gpu.deploy._serving.trees import Tree, torchrec_type, tree_of
 from fbgemm_gpu.ops._checks import require
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -28,6 +28,23 @@ def in_eval_mode(model: nn.Module) -> Iterator[None]:
     finally:
         for module, mode in modes.items():
             module.training = mode
+
+
+@contextmanager
+def attributes_kept(model: nn.Module) -> Iterator[None]:
+    """Undoes what calls assign, such as the order of features that TorchRec remembers."""
+    # This library's modules keep theirs in step with native state, and a lazy one changes class.
+    foreign = [own for own in model.modules() if not type(own).__module__.startswith("fbgemm_")]
+    saved = [(own, type(own), dict(vars(own)), dict(own._buffers)) for own in foreign]
+    try:
+        yield
+    finally:
+        for module, kind, *before in saved:
+            if type(module) is kind and isinstance(module._buffers, dict):
+                for held, old in zip((vars(module), module._buffers), before, strict=True):
+                    held.update(old)
+                    for name in held.keys() - old.keys():
+                        del held[name]
 
 
 class WritesUndone(TorchDispatchMode):
@@ -90,6 +107,29 @@ class Arguments(nn.Module):
         pairs = list(given.items())
         args = [value for _, value in pairs[: self._by_position]]
         return self.model(*args, **dict(pairs[self._by_position :]))
+
+
+def ignores_order(
+    arguments: nn.Module, tree: Tree, tensors: Sequence[Tensor], first: int, exact: Sequence[Tensor]
+) -> bool:
+    """Whether a model gives its results with the features that begin at `first` in another order.
+
+    One that looks at their names, and finds them in the order that it wants, shows no picking.
+    """
+
+    def turned(own: Tree, values: Tensor, lengths: Tensor, weights: Any) -> Any:
+        features = torchrec_type("KeyedJaggedTensor")(own.data, values, weights, lengths.flatten())
+        return features.permute([*range(1, len(own.data)), 0]) if own.first == first else features
+
+    values, lengths = tensors[first : first + 2]
+    if (lengths == lengths[0]).all() and (
+        values.view(len(lengths), len(values) // len(lengths)).diff(dim=0) == 0
+    ).all():
+        return False  # the example's features are all alike
+    found: list[Tensor] = []
+    with suppress(Exception), attributes_kept(arguments), WritesUndone(arguments):
+        tree_of(arguments(tree.rebuilt([own.clone() for own in tensors], turned)), "", found)
+    return len(found) == len(exact) and all(map(torch.equal, found, exact))
 
 
 def exported(

@@ -4,7 +4,7 @@ import builtins
 import operator
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -35,7 +35,7 @@ class Graph:
     result: Tree
     constants: dict[fx.Node, Any]
     names: dict[fx.Node, str]  # for each constant, of the largest tensor that it comes from
-    positional: set[int]  # the inputs that begin a KeyedJaggedTensor whose order matters
+    positional: set[int]  # the inputs that begin a KeyedJaggedTensor whose order may matter
     prefix: str = ""  # of every name, where the model is a part of another
 
     def module_name(self, node: fx.Node) -> str:
@@ -87,6 +87,14 @@ def _traced(made: dict[int, Any], tree: Tree, values: Tensor, lengths: Tensor, w
     return made[tree.first]
 
 
+def _features_traced(signature: Tree) -> AbstractContextManager[None]:
+    if all(own.kind != "keyed" for own in signature.walk()):
+        return nullcontext()
+    from fbgemm_gpu.deploy._lowering.keyed import all_traced
+
+    return all_traced()
+
+
 class _Flat(nn.Module):
     def __init__(self, model: nn.Module, signature: Tree) -> None:
         super().__init__()
@@ -124,7 +132,7 @@ def export(
     shapes = tuple(dict.fromkeys(dims, Dim.AUTO) for dims in varying)
     sizes_config: Any = torch.fx.experimental._config
     with torch.no_grad(), sizes_config.patch(backed_size_oblivious=may_be_one):
-        with _symbolic_len():
+        with _symbolic_len(), _features_traced(signature):
             program = torch.export.export(
                 flat, tuple(tensors), dynamic_shapes=(shapes,), strict=False
             )

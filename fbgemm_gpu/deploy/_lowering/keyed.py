@@ -4,9 +4,13 @@ TorchRec's own splits its values by sizes that it reads from the lengths, which 
 which feature went where. This one picks features with an operator that names them.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
+from torch._subclasses.fake_tensor import is_fake
 from torchrec import JaggedTensor, KeyedJaggedTensor
 
 
@@ -53,3 +57,25 @@ class TracedFeatures(KeyedJaggedTensor):
     def to(self, device: Any, non_blocking: bool = False, dtype: Any = None) -> KeyedJaggedTensor:
         is_here = torch.device(device).type == "cpu" and dtype is None
         return self if is_here else super().to(device, non_blocking, dtype)
+
+
+@contextmanager
+def all_traced() -> Iterator[None]:
+    """Does the same for those that a model builds. Other threads' real ones are left alone."""
+
+    def traced(name: str) -> Any:
+        original = getattr(KeyedJaggedTensor, name)
+
+        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+            if not is_fake(self._values) or self.variable_stride_per_key() or not self._keys:
+                return original(self, *args, **kwargs)
+            keys = list(self._keys)
+            source = self._values, self._weights, self.lengths().view(len(keys), -1)
+            features = TracedFeatures(keys, source, list(range(len(keys))))
+            return getattr(features, name)(*args, **kwargs)
+
+        return method
+
+    names = ("permute", "split", "to_dict", "__getitem__")
+    with mock.patch.multiple(KeyedJaggedTensor, **{name: traced(name) for name in names}):
+        yield

@@ -17,6 +17,7 @@ from fbgemm_gpu.deploy._lowering.cells import (
     rule,
 )
 from fbgemm_gpu.deploy._lowering.lookups import indexed_rows
+from fbgemm_gpu.deploy._lowering.picking import picked_by_request
 from fbgemm_gpu.deploy._plan.steps import Arithmetic, Kind
 
 MOVES = (
@@ -25,6 +26,7 @@ MOVES = (
     *("slice", "split", "split_with_sizes", "squeeze", "t", "transpose", "unbind", "unflatten"),
     *("unfold", "unsqueeze", "view", "_unsafe_view", "broadcast_to", "tile"),
 )
+Tracer.keeping_values.update(MOVES)
 _FILLS = ("zeros", "ones", "full", "empty")
 FACTORIES = (*_FILLS, *(f"new_{x}" for x in _FILLS), *(f"{x}_like" for x in _FILLS))
 
@@ -39,6 +41,8 @@ def _move(tracer: Tracer, data: Tensor, *args: Any, **kwargs: Any) -> Any:
     name = operator.overloadpacket.__name__
     if not isinstance(data, Cells) and (rows := indexed_rows(tracer, name, data, args)) is not None:
         return rows
+    if (picked := picked_by_request(tracer, name, data, args)) is not None:
+        return picked
     ensure(operator != torch.ops.aten.view.dtype, "it reads bits as another type")
     args, kwargs = tree_map(tracer.numbers, (args, kwargs))
     kwargs.pop("memory_format", None)
@@ -105,8 +109,11 @@ def _pad(tracer: Tracer, data: Cells, sizes: list[int], value: float = 0) -> Cel
 def _convert(tracer: Tracer, data: Cells, dtype: Any = None, **where: Any) -> Cells:
     ensure((where.get("device") or data.device).type == "cpu", "it leaves the CPU")
     dtype = dtype or data.dtype
-    # A plan keeps the digits that a 16-bit float would have lost.
+    # A plan keeps the digits that a 16-bit float would have lost, and loses those of a double.
     ensure(dtype not in INTEGERS or data.dtype not in FLOATS[1:], "it rounds a 16-bit float")
+    ensure(data.dtype != torch.float64 or dtype in (*FLOATS, data.dtype), "it works in FP64")
+    if (data.dtype, dtype) == (torch.float32, torch.float64):
+        return Cells(data.elements, dtype, tracer)
     result = Cells(tracer.elements(data, dtype), dtype, tracer)
     if dtype == torch.int32 and data.dtype not in (dtype, torch.bool):
         return tracer.each(Kind.integer, Arithmetic.to_int32, [result.elements] * 3, dtype)

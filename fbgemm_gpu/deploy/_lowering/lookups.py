@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fbgemm_gpu.deploy._lowering.cells import INTEGERS, Cells, Groups, Tracer, ensure, rule
-from fbgemm_gpu.deploy._plan.steps import Combine, Kind, Lookup
+from fbgemm_gpu.deploy._plan.steps import Combine, Kind, Lookup, Step, float_codes
 from fbgemm_gpu.deploy._plan.weights import Table
 from fbgemm_gpu.ops.tbe._layout import DTYPES, Feature
 
@@ -40,9 +40,16 @@ def from_cells(
     return groups.result(step, (*ids.shape[:-1], dim), dtype)
 
 
-def from_bags(tracer: Tracer, lookup: Lookup, dtype: torch.dtype, count: int = 1) -> Tensor:
-    """Returns [items, count · dim]."""
-    step = tracer.steps.add(Kind.lookup, lookup, [], count * lookup.table.feature.dim)
+def from_bags(
+    tracer: Tracer, lookup: Lookup, dtype: torch.dtype, count: int = 1, by_position: Any = None
+) -> Tensor:
+    """Returns [items, count · dim]. by_position: the weights of a bag's first ids."""
+    operands = [] if by_position is None else [float_codes([]), float_codes(by_position.float())]
+    step = tracer.steps.add(Kind.lookup, lookup, operands, count * lookup.table.feature.dim)
+    return for_each_item(tracer, step, dtype)
+
+
+def for_each_item(tracer: Tracer, step: Step, dtype: torch.dtype) -> Tensor:
     items = torch.arange(1, tracer.items + 1)[:, None]
     return Cells(torch.from_numpy(step.cells) * 4 + items, dtype, tracer)
 

@@ -65,6 +65,9 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "rsqrt": lambda x: 1 / x.sqrt(),
     "log2": lambda x: x.log() * (1 / math.log(2)),
     "log10": lambda x: x.log() * (1 / math.log(10)),
+    "trunc": lambda x: torch.where(x < 0, x.ceil(), x.floor()),
+    "__rshift__": lambda x, bits: x // 2**bits,
+    "__lshift__": lambda x, bits: x * 2**bits,
     "ceil": lambda x: -(-x).floor(),
     "silu": lambda x: x * x.sigmoid(),
     "isnan": lambda x: x != x,
@@ -86,11 +89,12 @@ RULES["rsub"] = lambda tracer, a, b, alpha=1: _binary("subtract", tracer, b, a, 
 RULES["reciprocal"] = lambda tracer, x: apply(tracer, "divide", _floating(x.dtype), 1, x)
 
 
-@rule("relu", "abs", "floor")
-def _keeping_integers(tracer: Tracer, x: Cells) -> Tensor:
+@rule("relu", "abs", "floor", "round")
+def _keeping_integers(tracer: Tracer, x: Cells, decimals: int = 0) -> Tensor:
     name = tracer.operator.overloadpacket.__name__
+    ensure(not decimals, "it rounds to decimals")
     if x.dtype in INTEGERS:
-        return x if name == "floor" else x.clamp_min(0) if name == "relu" else x.maximum(-x)
+        return x.clamp_min(0) if name == "relu" else x.maximum(-x) if name == "abs" else x
     return apply(tracer, name, x.dtype, x)
 
 
@@ -105,7 +109,15 @@ def _divide(tracer: Tracer, a: Any, b: Any, rounding_mode: str | None = None) ->
 
 
 RULES["floor_divide"] = partial(_binary, "quotient")
-RULES["remainder"] = partial(_binary, "remainder")
+RULES["fmod"] = partial(_binary, "fmod")
+
+
+@rule("remainder")
+def _remainder(tracer: Tracer, a: Any, b: Any) -> Tensor:
+    if _common_dtype(a, b) in INTEGERS:
+        return _binary("remainder", tracer, a, b)
+    rest = _binary("fmod", tracer, a, b)
+    return torch.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
 
 
 @rule("bitwise_and", "bitwise_or", "bitwise_xor")

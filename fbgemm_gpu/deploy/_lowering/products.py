@@ -10,13 +10,16 @@ from torch import Tensor
 
 from fbgemm_gpu.deploy._lowering.cells import (
     FLOATS,
+    INTEGERS,
     MOST_CELLS,
     Cells,
     Groups,
     Tracer,
     ensure,
+    is_constant,
     rule,
 )
+from fbgemm_gpu.deploy._lowering.picking import position_of_extreme
 from fbgemm_gpu.deploy._plan.steps import (
     Codes,
     Kind,
@@ -30,6 +33,12 @@ from fbgemm_gpu.deploy._plan.weights import Layer, packed_layer
 from fbgemm_gpu.ops._packed_layout import Layout
 
 _REDUCTIONS = {"sum": Map.add, "prod": Map.multiply, "amin": Map.minimum, "amax": Map.maximum}
+_PAIRWISE: dict[str, Any] = {
+    "sum": torch.add,
+    "prod": torch.mul,
+    "amin": torch.minimum,
+    "amax": torch.maximum,
+}
 _EXACT_INTEGERS = 1 << 24
 
 
@@ -46,17 +55,13 @@ def _linear(tracer: Tracer, x: Tensor, weight: Tensor, **settings: Any) -> Tenso
     return groups.result(step, (*x.shape[:-1], len(weight)), x.dtype)
 
 
-def _is_constant(x: Tensor) -> bool:
-    return not isinstance(x, Cells) or bool((x.elements < 4).all())
-
-
 @rule("mm", "bmm")
 def _product(tracer: Tracer, a: Tensor, b: Tensor) -> Tensor:
-    if _is_constant(a) and not _is_constant(b):
+    if is_constant(a) and not is_constant(b):
         return _product(tracer, b.mT, a.mT).mT
     if a.shape[-1] == 1:
         return a * b
-    if _is_constant(b):
+    if is_constant(b):
         b = tracer.numbers(b)
         if b.dim() == 2:
             return _linear(tracer, a, b.T)
@@ -99,15 +104,16 @@ def _packed_linear(
     return biased.relu() if relu else biased
 
 
-@rule("convolution")
-def _convolution(tracer: Tracer, x: Cells, weight: Tensor, bias: Any, *settings: Any) -> Tensor:
-    """Only along one dimension, as a linear layer on each window."""
-    stride, padding, dilation, is_transposed, _, groups = settings
-    is_plain = x.dim() == 3 and not is_transposed and groups == 1 and list(dilation) == [1]
-    ensure(is_plain, "there is no native convolution of this kind")
-    padded = torch.constant_pad_nd(x, [padding[0]] * 2)
-    windows = padded.unfold(2, weight.shape[2], stride[0]).transpose(1, 2).flatten(2)
-    return torch.nn.functional.linear(windows, weight.flatten(1), bias).mT
+@rule("bilinear")
+def _bilinear(tracer: Tracer, a: Tensor, b: Tensor, weight: Tensor, bias: Any = None) -> Tensor:
+    return torch.nn.functional.linear(
+        (a[..., None] * b[..., None, :]).flatten(-2), weight.flatten(1), bias
+    )
+
+
+@rule("cdist")
+def _distances(tracer: Tracer, a: Tensor, b: Tensor, p: float = 2, *_: Any) -> Tensor:
+    return torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), p, -1)
 
 
 def _is_contiguous(vectors: Codes) -> bool:
@@ -194,10 +200,25 @@ def _reduce(
         return getattr(x.float(), name)(dim, keepdim).to(dtype)
     terms = _last(x.to(dtype or x.dtype), dims)
     shape = [1 if d in dims else n for d, n in enumerate(x.shape)] if keepdim else terms.shape[:-1]
-    if terms.shape[-1] == 1 and terms.dtype in FLOATS:
+    if terms.dtype in INTEGERS:
+        terms = terms.long() if name in ("sum", "prod") and not dtype else terms
+        while (half := terms.shape[-1] // 2) > 0:
+            pairs = _PAIRWISE[name](terms[..., :half], terms[..., half : 2 * half])
+            terms = torch.cat([pairs, terms[..., 2 * half :]], -1)
+    if terms.shape[-1] == 1:
         return terms.view(shape)
     groups = Groups(tracer, _rows(tracer, terms))
     return groups.result(_reduced(tracer, _REDUCTIONS[name], groups), shape, terms.dtype)
+
+
+@rule("cumsum")
+def _running_sum(tracer: Tracer, x: Tensor, dim: int, dtype: Any = None) -> Tensor:
+    x = x.to(dtype or (x.dtype if x.is_floating_point() else torch.int64)).movedim(dim, -1)
+    items = tracer.elements(x, x.dtype) & 3
+    ensure(torch.equal(items.amin(-1), items.amax(-1)), "it mixes the items of a batch")
+    for gap in (1 << power for power in range((x.shape[-1] - 1).bit_length())):
+        x = torch.cat([x[..., :gap], x[..., gap:] + x[..., :-gap]], -1)
+    return x.movedim(-1, dim)
 
 
 @rule("mean")
@@ -216,7 +237,9 @@ def _extreme(tracer: Tracer, x: Tensor, dim: Any = None, keepdim: bool = False) 
     if name in ("any", "all"):
         return reduce(x.bool(), _dims(x, dim), keepdim)
     values = reduce(x, _dims(x, dim), keepdim)
-    return values if dim is None else (values, None)
+    if dim is None or x.dtype in INTEGERS:
+        return values if dim is None else (values, None)
+    return values, position_of_extreme(name == "max", tracer, x, dim, keepdim)
 
 
 @rule("var", "var_mean")
@@ -252,6 +275,16 @@ def _layer_norm(
     result = _along_vectors(tracer, Kind.normalize, x.flatten(-len(shape)), epsilon).view(x.shape)
     result = result if weight is None else result * weight
     return (result if bias is None else result + bias).to(x.dtype)
+
+
+@rule("group_norm")
+def _group_norm(
+    tracer: Tracer, x: Tensor, groups: int, weight: Any = None, bias: Any = None, *settings: Any
+) -> Tensor:
+    grouped = x.reshape(len(x), groups, -1)
+    channels = _layer_norm(tracer, grouped, grouped.shape[2:], None, None, *settings)
+    channels = channels.view(x.shape).movedim(1, -1) * (1 if weight is None else weight)
+    return (channels + (0 if bias is None else bias)).movedim(-1, 1).to(x.dtype)
 
 
 @rule("scaled_dot_product_attention")

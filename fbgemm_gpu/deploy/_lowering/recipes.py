@@ -7,13 +7,27 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fbgemm_gpu.deploy._lowering import pointwise, products  # noqa: F401
-from fbgemm_gpu.deploy._lowering.bags import bags_for, even_length, is_from_sizes, part_of, uncast
+from fbgemm_gpu.deploy._lowering import pointwise, products, windows  # noqa: F401
+from fbgemm_gpu.deploy._lowering.bags import bags_for, bags_of, even_length, is_from_sizes
 from fbgemm_gpu.deploy._lowering.cells import Tracer, ensure
-from fbgemm_gpu.deploy._lowering.export import Graph, name_of, named_arguments
+from fbgemm_gpu.deploy._lowering.export import (
+    Graph,
+    example_size,
+    is_fixed,
+    is_same_size,
+    name_of,
+    named_arguments,
+)
 from fbgemm_gpu.deploy._lowering.layout import FACTORIES, MOVES
-from fbgemm_gpu.deploy._lowering.lookups import from_bags, from_cells, plain_table, shared
-from fbgemm_gpu.deploy._plan.steps import Bags, Combine, Lookup, OnStray
+from fbgemm_gpu.deploy._lowering.lookups import (
+    for_each_item,
+    from_bags,
+    from_cells,
+    plain_table,
+    shared,
+)
+from fbgemm_gpu.deploy._lowering.parts import Part, part_of, uncast
+from fbgemm_gpu.deploy._plan.steps import Arithmetic, Bags, Combine, Ids, Kind, Lookup, OnStray
 from fbgemm_gpu.deploy._plan.weights import Table
 from fbgemm_gpu.ops.rowmap._index import LAST_SLOT
 from fbgemm_gpu.ops.tbe import _bounds
@@ -33,27 +47,79 @@ class Recipe:
 
 
 def recipe_for(node: Any, graph: Graph) -> Recipe:
-    name = name_of(node)
+    name, part = name_of(node), part_of(node, graph.constants)
+    if part and part.what == "lengths":
+        lengths, shape = (
+            part.source[2],
+            [int(n) if is_fixed(n) else -1 for n in node.meta["val"].shape],
+        )
+        return Recipe(lambda _, values: values[lengths][part.features].view(shape), [lengths])
+    if part and part.what in ("values", "rows") and (recipe := _even_features(node, part, graph)):
+        return recipe
     if name in ("embedding_bag", "_embedding_bag", "_embedding_bag_forward_only"):
         return _embedding_bag(node, graph)
     if name in ("lookup", "_rowmap_lookup"):
         return _tables(node, graph)
     if name in ("jagged_to_padded_dense", "jagged_to_padded_dense_forward", "jagged_2d_to_dense"):
         return _padded_sequence(node, graph)
-    if part := part_of(node, "lengths"):
-        lengths, features = part.args[2:4]
-        return Recipe(lambda _, values: values[lengths][features].flatten(), [lengths])
     ensure(name, "it is no operator on tensors")
     inputs = [own for own in node.all_input_nodes if own not in graph.constants]
+    counters = [own for own in inputs[1:] if name == "index" and _counts_items(own, inputs[0])]
+    inputs = [own for own in inputs if own not in counters]
     has_sizes = any(not isinstance(own.meta["val"], Tensor) for own in inputs)
     ensure(name in _SIZED or not has_sizes, "it computes with a size")
 
     def lower(tracer: Tracer, values: Values) -> Any:
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+        def value_of(own: fx.Node) -> Any:
+            if own not in counters:
+                return values[own]
+            return torch.arange(tracer.items).view(
+                [int(n) if is_fixed(n) else -1 for n in own.meta["val"].shape]
+            )
+
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), value_of)
         is_made = name in FACTORIES
         return tracer.call(node.target, args, kwargs) if is_made else node.target(*args, **kwargs)
 
     return Recipe(lower, inputs)
+
+
+def _counts_items(index: Any, data: fx.Node) -> bool:
+    """Whether `index` is ``arange(len(data))``, with any more dimensions of 1."""
+    while name_of(index) in ("unsqueeze", "view", "reshape", "to", "_to_copy"):
+        index = index.args[0]
+    size = data.meta["val"].shape[0]
+    is_range = name_of(index) == "arange" and len(index.args) == 1 and not is_fixed(size)
+    return is_range and is_same_size(index.meta["val"].shape[0], size)
+
+
+def _even_features(node: fx.Node, part: Part, graph: Graph) -> Recipe | None:
+    """The ids or rows of features that the model takes to have equally many for each item."""
+    size, items = node.meta["val"].shape[0], example_size(part.source[2].meta["val"].shape[1])
+    ratios = {
+        own: size.node.expr / batch.node.expr / len(part.entries)
+        for own in graph.inputs
+        for batch in own.meta["val"].shape
+        if own not in part.source[:2] and example_size(batch) == items
+        if not is_fixed(batch) and not is_fixed(size)
+    }
+    sizing, count = next(((own, int(x)) for own, x in ratios.items() if x.is_Integer), (None, 0))
+    if sizing is None:
+        return None
+    dtype, bags = node.meta["val"].dtype, bags_of(part)
+
+    def lower(tracer: Tracer, _: Values) -> Tensor:
+        results = []
+        for feature, changes, origin in part.entries:
+            step = tracer.steps.add(Kind.ids, Ids(bags, feature), [], count, True)
+            ids = for_each_item(tracer, step, torch.int64).flatten()
+            for op, operand in zip(changes[::2], changes[1::2], strict=True):
+                ids = pointwise.apply(tracer, Arithmetic(op).name, torch.int64, ids, operand)
+            lookup = origin and _row_lookup(tracer, origin, graph)
+            results.append(from_cells(tracer, lookup, ids[:, None], None, dtype) if lookup else ids)
+        return torch.cat(results).to(dtype)
+
+    return Recipe(lower, [sizing], _sources(bags))
 
 
 def _pooled(
@@ -78,14 +144,16 @@ def _pooled(
             return torch.cat(vectors, 1)
 
         return Recipe(lower_dense, [x for x in (ids, weights) if x and x not in graph.constants])
-    bags, chosen = bags_for(graph, ids, offsets, weights, features, has_last)
+    bags, entries = bags_for(graph, ids, offsets, weights, features, has_last)
 
     def lower(tracer: Tracer, _: Values) -> Tensor:
-        own = [
-            replace(lookup, bags=bags, feature=feature, is_weighted=weights is not None)
-            for lookup, feature in zip(lookups(tracer), chosen, strict=True)
-        ]
-        return torch.cat([from_bags(tracer, lookup, dtype) for lookup in own], 1)
+        vectors = []
+        for lookup, (feature, changes, origin) in zip(lookups(tracer), entries, strict=True):
+            own = replace(
+                lookup, bags=bags, feature=feature, changes=changes, is_weighted=bool(weights)
+            )
+            vectors.append(from_bags(tracer, own, dtype, 1, graph.constants.get(origin)))
+        return torch.cat(vectors, 1)
 
     return Recipe(lower, [], _sources(bags))
 
@@ -158,15 +226,39 @@ def _padded_sequence(node: Any, graph: Graph) -> Recipe:
     if isinstance(offsets, list):
         ensure(len(offsets) == 1, "it has several jagged dimensions")
         offsets, length = offsets[0], length[0]
-    rows = uncast(rows)
     is_plain = isinstance(length, int) and not any(padding) and not any(node.kwargs.values())
-    ensure(name_of(rows) == "embedding" and is_plain, "there is no native padding of this kind")
-    weight = _constant(graph, rows.args[0])
-    bags, (feature,) = bags_for(graph, rows.args[1], offsets, None, 1, True)
+    ensure(is_plain, "there is no native padding of this kind")
+    part, origin = part_of(rows, graph.constants), (uncast(rows), 0)
+    if (
+        part
+        and part.what == "rows"
+        and part.has_features_of(part_of(offsets, graph.constants), "offsets")
+    ):
+        bags, entries, origin = bags_of(part), list(part.entries), part.entries[0].origin
+    else:
+        given = named_arguments(origin[0]) if name_of(origin[0]) else {}
+        is_rows = name_of(origin[0]) == "embedding" or (
+            given.get("pooling_mode") == UNPOOLED and len(_constant(graph, given["layout"])) == 1
+        )
+        ensure(is_rows, "it pads something other than a table's rows")
+        bags, entries = bags_for(
+            graph, given.get("indices") or given["ids"], offsets, None, 1, True
+        )
+    ensure(len(entries) == 1, "it pads several features")
 
     def lower(tracer: Tracer, _: Values) -> Tensor:
-        tracer.name = graph.layer_name(rows)
-        lookup = Lookup(plain_table(tracer, weight), Combine.none, bags, feature)
-        return from_bags(tracer, lookup, weight.dtype, length).view(tracer.items, length, -1)
+        where: Any = {"bags": bags, "feature": entries[0].feature, "changes": entries[0].changes}
+        lookup = replace(_row_lookup(tracer, origin, graph), combine=Combine.none, **where)
+        vectors = from_bags(tracer, lookup, node.meta["val"].dtype, length)
+        return vectors.view(tracer.items, length, -1)
 
     return Recipe(lower, [], _sources(bags))
+
+
+def _row_lookup(tracer: Tracer, origin: tuple[Any, int], graph: Graph) -> Lookup:
+    """Of a node that gives a row for each id, and one of its features."""
+    node, feature = origin
+    tracer.name = graph.layer_name(node)
+    if name_of(node) == "embedding":
+        return Lookup(plain_table(tracer, _constant(graph, node.args[0])), Combine.sum)
+    return _table_lookups(tracer, node, graph)[feature]

@@ -1,7 +1,7 @@
 """Writes a plan as the words that fbgemm_cpu/src/serve/plan.cpp reads."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,6 @@ from fbgemm_gpu.deploy._plan.steps import (
     Port,
     Step,
     Steps,
-    float_codes,
     float_values,
     weights_of,
 )
@@ -39,7 +38,8 @@ def _text(text: str) -> list[int]:
 
 
 def bags_of(steps: Iterable[Step]) -> list[Bags]:
-    return list(dict.fromkeys(s.op.bags for s in steps if s.kind == Kind.lookup and s.op.bags))
+    readers = (step.op for step in steps if step.kind in (Kind.lookup, Kind.ids))
+    return list(dict.fromkeys(own.bags for own in readers if own.bags))
 
 
 def ports_of(steps: Sequence[Step]) -> list[Port]:
@@ -59,7 +59,6 @@ class Plan:
         self._other_parts = {table: table.other_parts() for table in self._tables}
         self._layers = [own for own in self.weights if isinstance(own, Layer)]
         self._placement = placement = Placement(steps, order)
-        self._biases = [placement.pooled(float_codes(own.bias.numpy())) for own in self._layers]
         constants = np.concatenate([np.zeros(0, np.int64), *placement.constants])
         self._constants = torch.from_numpy(float_values(constants))
         # The steps as the runner counts them: lookups that follow each other are one.
@@ -83,9 +82,8 @@ class Plan:
         starts = self._placement.places(placed.lists[0]) + placed.depth * np.arange(placed.length)
         store = [Kind.store, 0, 0, 0, 0, *_listed(starts), *_listed([width] * len(starts)), 0]
         names, outputs = [""] * (len(self.ports) + 1), [(False, width * len(starts), 0)]
-        return self._parts(choice, names, outputs, [*self._steps[:number], store], ""), outputs[0][
-            1
-        ]
+        steps = [*self._steps[:number], store]
+        return self._parts(choice, names, outputs, steps, ""), width * len(starts)
 
     def _parts(
         self, choice: Choice, names: Sequence[str], outputs: Any, steps: Any, description: str
@@ -99,12 +97,14 @@ class Plan:
             [bool(t.map), *_text(t.module), t.number or 0, *choice[t].words] for t in self._tables
         )
         words += self._lookup_words
+        biases = [x.bias if choice[x].bias is None else choice[x].bias for x in self._layers]
+        constants: list[Any] = [self._constants, *biases]
         words += _each(
-            [*layer.weight.shape[::-1], *choice[layer].words, layer.relu, bias]
-            for layer, bias in zip(self._layers, self._biases, strict=True)
+            [*layer.weight.shape[::-1], *choice[layer].words, layer.relu, ~start]
+            for layer, start in zip(self._layers, accumulate(map(len, constants)), strict=False)
         )
         text = torch.tensor(list(description.encode()), dtype=torch.uint8)
-        fixed = [torch.tensor(words + _each(steps)), text, self._constants]
+        fixed = [torch.tensor(words + _each(steps)), text, torch.cat(constants)]
         tables = [part for t in self._tables for part in (choice[t].data, *self._other_parts[t])]
         return fixed + tables + [choice[layer].data for layer in self._layers]
 
@@ -123,7 +123,8 @@ class Plan:
         where = [self._tables.index(own.table), self._placement.place_of(step)]
         ids = [self.bags.index(own.bags) if own.bags else -1, own.feature]
         rules = [own.combine, own.on_stray, own.skips_pruned, own.is_weighted, own.padding]
-        return [*where, *ids, step.size // own.table.feature.dim, *rules, *self._lists(placed, 2)]
+        lists = [*self._lists(placed, 2), *_listed(own.changes)]
+        return [*where, *ids, step.size // own.table.feature.dim, *rules, *lists]
 
     def _step(self, members: list[Placed], lookups: list[list[int]]) -> list[int]:
         placed, step = members[0], members[0].step
@@ -132,5 +133,6 @@ class Plan:
             return [step.kind, len(lookups) - len(members), 0, len(members), 0, 0, 0, 0]
         listed: Any = {Kind.load: self.ports, Kind.linear: self._layers}.get(step.kind)
         op = listed.index(step.op) if listed else step.op
+        op = self.bags.index(op.bags) if step.kind == Kind.ids else op
         out = self._placement.place_of(step)
         return [step.kind, op, out, placed.length, placed.depth, *self._lists(placed, 3)]

@@ -87,6 +87,11 @@ class Placement:
             return Placed(step, lists=ids + [self._scalars(codes) for codes in operands[1:]])
         if kind in (Kind.integer, Kind.to_floats):
             return Placed(step, lists=[_integers(codes) for codes in operands])
+        if kind == Kind.ids:
+            return Placed(step, step.size, step.op.feature)
+        if kind == Kind.pick:
+            choices = (_integers if step.is_integer else self._scalars)(operands[0])
+            return Placed(step, operands[0].shape[1], 0, [choices, _integers(operands[1])])
         if kind == Kind.to_integers:
             return Placed(step, lists=[self._scalars(operands[0])])
         length, depth = operands[0].shape[-1], operands[0].shape[-2]
@@ -94,6 +99,7 @@ class Placement:
             both = self._vectors(np.concatenate(operands), in_row=True)
             return Placed(step, length, 0, np.split(both, 2))
         vectors = self._vectors(operands[0].reshape(-1, length))
+        depth = step.size // len(vectors) // 2 if kind == Kind.order else depth
         return Placed(step, length, depth, [vectors, *map(self._scalars, operands[1:])])
 
     def _arranged_map(self, step: Step) -> Placed:

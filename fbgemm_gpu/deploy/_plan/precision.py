@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
 
 import torch
 from torch import Tensor
 
+from fbgemm_gpu import _native
 from fbgemm_gpu.deploy._plan.encode import Choice, Plan
 from fbgemm_gpu.deploy._plan.steps import Bags, Form
 from fbgemm_gpu.deploy._plan.weights import Layer, Stored, Table
 
 # A spread is not known from fewer items than the first, and a mixture has as many as the second.
 _ENOUGH_ITEMS, _MIXED_ITEMS = 64, 256
+_HEAVY_WEIGHTS = 1 << 16
 
 
 def error_of(found: Sequence[Tensor], exact: Sequence[Tensor]) -> float:
@@ -29,11 +32,17 @@ def error_of(found: Sequence[Tensor], exact: Sequence[Tensor]) -> float:
     return worst
 
 
-def mixed_request(plan: Plan, tensors: Sequence[Tensor], items: int) -> list[Tensor] | None:
-    """More items, each with the features of several of a small example's. None for a large one."""
+def mixed_request(
+    plan: Plan, tensors: Sequence[Tensor], items: int, is_new: bool
+) -> list[Tensor] | None:
+    """More items, each with the features of several of a small example's. None for a large one.
+
+    is_new: whether to bring in values that the example lacks, to test what was fitted to it.
+    """
     if not 0 < items < _ENOUGH_ITEMS:
         return None
-    generator, given = torch.Generator().manual_seed(0), dict(zip(plan.ports, tensors, strict=True))
+    generator = torch.Generator().manual_seed(int(is_new))
+    given = dict(zip(plan.ports, tensors, strict=True))
 
     def picks(count: int) -> Tensor:
         return torch.randint(items, (count, _MIXED_ITEMS), generator=generator)
@@ -41,7 +50,8 @@ def mixed_request(plan: Plan, tensors: Sequence[Tensor], items: int) -> list[Ten
     def varied(values: Tensor) -> Tensor:
         """One or two items have too few mixtures. What moves toward zero stays a valid id."""
         factors = torch.rand(values.shape, generator=generator)
-        return (values * factors).to(values.dtype) if items < 3 else values
+        is_varied = items < 3 or (is_new and not values.is_floating_point())
+        return (values * factors).to(values.dtype) if is_varied else values
 
     made, chosen = {}, {bags.bounds: picks(bags.bounds.width) for bags in plan.bags}
     for bags in plan.bags:
@@ -63,7 +73,7 @@ def mixed_request(plan: Plan, tensors: Sequence[Tensor], items: int) -> list[Ten
         bounds[first : first + len(lengths)] = lengths if bags.form == Form.lengths else offsets
     for port in (port for port in plan.ports if port not in made):
         columns = given[port].reshape(port.outer, items, -1)
-        rows = picks(columns.shape[2] if port.is_integer else 1).T
+        rows = picks(columns.shape[2] if port.is_integer or is_new else 1).T
         made[port] = varied(columns.gather(1, rows.expand(port.outer, -1, columns.shape[2])))
     return [made[port] for port in plan.ports]
 
@@ -77,6 +87,13 @@ def asked_for(name: str, precision: Mapping[str, str]) -> str | None:
     """The key of `precision` that covers this layer most closely."""
     keys = [key for key in precision if not key or f"{name}.".startswith(f"{key}.")]
     return max(keys, key=len, default=None)
+
+
+def _gains_from_headroom(own: Layer, stored: Stored) -> bool:
+    has_vnni = _native._library.fbgemm_uses_extension(0)
+    is_heavy = not own.packed and own.work >= _HEAVY_WEIGHTS
+    is_x86 = _native.instruction_set().startswith("avx")
+    return is_x86 and not has_vnni and is_heavy and stored.precision == "int8"
 
 
 def choose(
@@ -100,7 +117,11 @@ def choose(
     def worst_first(limit: float) -> Iterator[tuple[Layer | Table, float]]:
         """Yields lossy layers and their harm, for as long as all together exceed `limit`."""
         lossy = [own for own in free if free[own].precision not in (exact[own].precision, "fp32")]
-        harms = {own: error({own: free[own]}) for own in lossy} if error(free) > limit else {}
+        if error(free) <= limit:
+            return
+        if error({own: free[own] for own in lossy if isinstance(own, Table)}) < limit / 2:
+            lossy = [own for own in lossy if isinstance(own, Layer)]  # spares a run for each table
+        harms = {own: error({own: free[own]}) for own in lossy}
         # A layer's harm is weighed against its work, but a cheap one is not raised for nothing.
         least = sum(own.work for own in lossy) / 20
         for own in sorted(harms, key=lambda own: -(min(harms[own], 1e6) ** 2) / (own.work + least)):
@@ -108,14 +129,28 @@ def choose(
                 return
             yield own, harms[own]
 
-    # Balancing costs so little that it is worth a wider margin.
-    for own, harm in worst_first(tolerance / 2):
-        if isinstance(own, Layer) and free[own].precision == "int8" and harm > tolerance / 4:
-            balanced = own.balanced(inputs_of(own, exact))
-            free[own] = balanced if error({own: balanced}) < 0.8 * harm else free[own]
+    inputs, balanced = cache(lambda own: inputs_of(own, exact)), set()
+    heavy = [own for own in free if isinstance(own, Layer) and _gains_from_headroom(own, free[own])]
+    # Balancing costs so little that it is worth a wider margin, the more so if that buys speed.
+    margin = tolerance / (3 if heavy else 2)
+    for own, harm in worst_first(margin):
+        if isinstance(own, Layer) and free[own].precision == "int8" and harm > margin / 2:
+            fitted = own.fitted(inputs(own), True)
+            if error({own: fitted}) < 0.8 * harm:
+                free[own] = fitted
+                balanced.add(own)
     for higher in ("fp16", "fp32"):
         for own, _ in worst_first(tolerance):
             free[own] = own.stored(higher if own.fits_fp16() else "fp32")
             raised.add(own)
+    # What is left of the tolerance buys speed, less a margin for a fit to this very example.
+    heavy = [own for own in heavy if own not in raised]
+    for headroom in 2, 4:
+        for own in sorted(heavy, key=lambda own: -own.work):
+            fitted = own.fitted(inputs(own), own in balanced, headroom)
+            if error(free | {own: fitted}) <= 0.75 * tolerance:
+                free[own] = fitted
+            else:
+                heavy.remove(own)
     choice = free | asked
     return choice, raised, error_of(run(choice), run(exact) if asked else wanted)

@@ -27,12 +27,12 @@ def _numbered(name: str, members: str) -> Any:
 Kind = _numbered(
     "Kind",
     "load store copy map reduce fold mix dots softmax normalize linear lookup integer to_floats "
-    "to_integers",
+    "to_integers ids order pick",
 )
 Map = _numbered(
     "Map",
-    "add multiply minimum maximum subtract divide power less less_equal equal multiply_add select "
-    "relu sigmoid tanh gelu erf exp expm1 log log1p sqrt abs floor sin cos",
+    "add multiply minimum maximum subtract divide power fmod less less_equal equal multiply_add "
+    "select relu sigmoid tanh gelu erf exp expm1 log log1p sqrt abs floor round sin cos",
 )
 Arithmetic = _numbered(
     "Arithmetic",
@@ -81,18 +81,27 @@ class Bags:
 class Lookup:
     table: Table
     combine: int
-    bags: Bags | None = None  # else the ids and their weights are the step's operands
+    bags: Bags | None = None  # else the ids are the step's first operand
     feature: int = 0
     is_weighted: bool = False
     on_stray: int = OnStray.refuse
     skips_pruned: bool = False
     padding: int = -1
+    changes: tuple[int, ...] = ()  # to the ids of `bags`: an Arithmetic, its operand, and so on
+
+
+@dataclass(frozen=True)
+class Ids:
+    """A feature of which every item has equally many."""
+
+    bags: Bags
+    feature: int
 
 
 @dataclass(eq=False)
 class Step:
     kind: int
-    op: Any  # a Map or Arithmetic, or a Port, Layer or Lookup, or an output's number
+    op: Any  # a Map or Arithmetic, or a Port, Layer, Lookup or Ids, or an output's number
     operands: list[Codes]
     first: int
     size: int

@@ -29,7 +29,7 @@ def summary(plan: Plan, choice: Choice, raised: Collection[Any], names: Sequence
             kind += "+relu" * layer.relu
             name, precision, size = layer.name, stored.precision, stored.data.nbytes
             note = f"{length} × " * (length > 1) + "{1} → {0}".format(*layer.weight.shape)
-            note += "; inputs balanced" * stored.words[1] + _RAISED * (layer in raised)
+            note += stored.note + _RAISED * (layer in raised)
         elif step.kind == Kind.load:
             name = names[plan.ports.index(step.op)]
         elif step.kind == Kind.store:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -26,6 +26,8 @@ class Stored(NamedTuple):
     precision: str
     data: Tensor  # uint8
     words: tuple[int, ...]  # what the plan says of it
+    bias: Tensor | None = None  # in place of a layer's own
+    note: str = ""
 
 
 @dataclass(eq=False)
@@ -64,19 +66,43 @@ class Layer:
         packed = torch.ops.fbgemm._pack_weights(self.weight, format, True, 0)
         return packed_layer(packed, precision in ("int8", "bf16_dynamic"))
 
-    def balanced(self, inputs: Tensor) -> Stored:
-        """In int8, with the largest of these [N, inputs] scaled down, and their weights up.
+    def fitted(self, inputs: Tensor, is_balanced: bool, headroom: int = 0) -> Stored:
+        """In int8, for inputs like these [N, inputs]. The bias makes up for the mean error.
+
+        headroom: as in ``fbgemm_cpu::PackedWeights``, which costs the codes about a bit.
+        """
+        inputs = inputs.nan_to_num(0, 0, 0)
+        factors = self._balance(inputs) if is_balanced else torch.ones(1)
+        weight = self.weight * factors
+        scales = _scales_with_headroom(weight, headroom) if headroom else weight.abs().amax(1) / 127
+        scales = scales.clamp(min=torch.finfo(torch.float32).tiny)[:, None]
+        codes = (weight / scales).round()
+        bias = self.bias + (weight - codes * scales) @ (inputs.mean(0) / factors)
+        zeros = torch.zeros(1, dtype=torch.int32)
+        parts = [torch.ops.fbgemm._pack_weight_codes(codes.char(), scales.flatten(), zeros)]
+        parts += [(1 / factors).view(torch.uint8)] * is_balanced
+        note = "; inputs balanced" * is_balanced + f"; headroom {headroom}" * bool(headroom)
+        return Stored("int8", torch.cat(parts), (2, is_balanced), bias, note)
+
+    def _balance(self, inputs: Tensor) -> Tensor:
+        """Factors by which the largest inputs are scaled down, and their weights up.
 
         One scale serves a row of inputs, so a few large ones leave the others few codes. The two
         roundings share that harm, as in SmoothQuant. No input is scaled up, or below the median,
         since a small example may not show how large it gets.
         """
-        sizes, weights = inputs.nan_to_num(0, 0, 0).abs().amax(0), self.weight.abs().amax(0)
+        sizes, weights = inputs.abs().amax(0), self.weight.abs().amax(0)
         excess = (sizes / sizes[sizes > 0].nanmedian()).nan_to_num(1).clamp(min=1)
         factors = (excess * weights.median() / weights).nan_to_num(1).sqrt()
-        factors = factors.clamp(min=1).minimum(excess)
-        packed = replace(self, weight=self.weight * factors).stored("int8").data
-        return Stored("int8", torch.cat([packed, (1 / factors).view(torch.uint8)]), (2, True))
+        return factors.clamp(min=1).minimum(excess)
+
+
+def _scales_with_headroom(weight: Tensor, lines: int) -> Tensor:
+    """Codes of one sign that share a 16-bit sum stay within 128, though each may round up."""
+    padded = torch.nn.functional.pad(weight, (0, -weight.shape[1] % (4 * lines)))
+    groups = padded.view(len(weight), -1, lines, 2, 2)
+    one_sided = (groups.abs().sum((2, 4)) + groups.sum((2, 4)).abs()) / 2
+    return one_sided.amax((1, 2)) / (127.9 - lines)
 
 
 def packed_layer(packed: Tensor, is_dynamic: bool) -> Stored:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fbgemm_gpu._pickling import published_in
 from fbgemm_gpu.deploy._serving.runner import NativeModel, Result, Runner
 from fbgemm_gpu.deploy._serving.signature import Signature
 from fbgemm_gpu.deploy._serving.trees import Tree
@@ -178,6 +179,9 @@ class OptimizedModel:
         ]
         more = f", and {len(left) - 5} more" * (len(left) > 5)
         require(not left, f"{refusal}, for these steps in PyTorch: {'; '.join(left[:5])}{more}")
+
+
+published_in("fbgemm_gpu.deploy", OptimizedModel, Profile, Step)
 
 
 def description_of(model: OptimizedModel) -> str:
