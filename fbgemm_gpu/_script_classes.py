@@ -41,6 +41,7 @@ WHY_MISSING = _load(_PATH) if _native.IS_LOADED else "no native library is in us
 _library = None if WHY_MISSING else ctypes.CDLL(str(_PATH))
 if _library:
     _library.fbgemm_register_kernels()
+    _library.fbgemm_register_eager_calls()
 
 
 def add_autograd_shortcut(operator: str) -> None:
@@ -74,3 +75,8 @@ def direct_call(operator: Any) -> Callable[..., Any]:
     make.restype = ctypes.py_object
     objects = operator._op, torch.Tensor, torch.nn.Parameter, None, True, False, int, "_cdata"
     return make(operator._schema.name.encode(), ctypes.py_object(objects), wrap)
+
+
+def eager_call(name: str) -> Callable[..., Any] | None:
+    """One of `csrc/aten/table_parameters.cpp`, if the library is there."""
+    return direct_call(getattr(torch.ops.fbgemm_eager, name).default) if _library else None

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fbgemm_gpu import _native
+from fbgemm_gpu._core.errors import ensure
 from fbgemm_gpu._core.rows import Batch
 from fbgemm_gpu._pickling import PickledModule, published_in
 from fbgemm_gpu.nn import _parameters as parameters
@@ -129,21 +130,23 @@ class Embedding(Table, nn.Embedding):
             return F.embedding(
                 *self._compact(weight, indices), scale_grad_by_freq=self.scale_grad_by_freq
             )
+        try:
+            found = None
+            if self.padding_idx is None or not (weight.requires_grad and torch.is_grad_enabled()):
+                found = parameters.look_up_natively(weight, indices, None, UNPOOLED)
+            return self._step(weight, indices) if found is None else found
+        except RuntimeError:
+            outside = indices[(indices < 0) | (indices >= len(weight))]
+            if not outside.numel():
+                raise
+            raise BadIndex(f"index {outside[0]} is out of range for {len(weight)} rows") from None
+
+    def _step(self, weight: Tensor, indices: Tensor) -> Tensor:
         rows, dim = weight.shape
         mask = None if self.padding_idx is None else partial(_skip_padding, self.padding_idx % rows)
         step = step_of(weight, layout_of((rows,), dim, (0,), weight.dtype), UNPOOLED, FATAL, mask)
-        is_flat = indices.dim() == 1
-        try:
-            found = step(
-                indices if is_flat else indices.reshape(-1),
-                even_offsets(1, indices.numel(), indices.device),
-            )
-        except RuntimeError:
-            outside = indices[(indices < 0) | (indices >= rows)]
-            if not outside.numel():
-                raise
-            raise BadIndex(f"index {outside[0]} is out of range for {rows} rows") from None
-        return found if is_flat else found.view(*indices.shape, dim)
+        found = step(indices.reshape(-1), even_offsets(1, indices.numel(), indices.device))
+        return found.view(*indices.shape, dim)
 
 
 class EmbeddingBag(Table, nn.EmbeddingBag):
@@ -194,10 +197,7 @@ class EmbeddingBag(Table, nn.EmbeddingBag):
             return False
         if offsets is None:
             return indices.dim() == 2
-        has_bags = (
-            indices.dim() == offsets.dim() == 1 and offsets.shape[0] > self.include_last_offset
-        )
-        return has_bags and not (offsets.is_cpu and offsets[0])
+        return indices.dim() == offsets.dim() == 1 and offsets.shape[0] > self.include_last_offset
 
     def _look_up(
         self, weight: Tensor, indices: Tensor, offsets: Tensor | None, factors: Tensor | None
@@ -207,6 +207,13 @@ class EmbeddingBag(Table, nn.EmbeddingBag):
             ranks, rows, padding = self._compact(weight, indices)
             options = self.scale_grad_by_freq, self.mode, False, factors, self.include_last_offset
             return F.embedding_bag(ranks, rows, offsets, None, 2, *options, padding)
+        pooling = SUM if self.mode == "sum" else MEAN
+        if factors is None and self.padding_idx is None and not self.include_last_offset:
+            found = parameters.look_up_natively(weight, indices, offsets, pooling)
+            if found is not None:
+                return found
+        if offsets is not None and offsets.is_cpu:
+            ensure(not offsets[0], "offsets[0] has to be 0")
         bounds, (height, dim) = FATAL, weight.shape
         if offsets is None:
             offsets, indices = even_offsets(*indices.shape, indices.device), indices.reshape(-1)
@@ -220,9 +227,7 @@ class EmbeddingBag(Table, nn.EmbeddingBag):
             indices, offsets = indices[kept], before.index_select(0, offsets)
             factors = None if factors is None else factors[kept]
         layout = layout_of((height,), dim, (0,), weight.dtype)
-        return step_of(weight, layout, SUM if self.mode == "sum" else MEAN, bounds)(
-            indices, offsets, factors
-        )
+        return step_of(weight, layout, pooling, bounds)(indices, offsets, factors)
 
 
 published_in("fbgemm_gpu.nn", Embedding, EmbeddingBag)

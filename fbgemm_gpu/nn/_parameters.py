@@ -14,6 +14,7 @@ from fbgemm_gpu._core.rows import Batch, InPlace, Rows
 from fbgemm_gpu._core.saved import is_being_saved
 from fbgemm_gpu._core.step import Step, sparse_gradient
 from fbgemm_gpu._core.tables import FORMATS, Tables
+from fbgemm_gpu._script_classes import eager_call
 from fbgemm_gpu.ops.tbe._bounds import FATAL
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -60,12 +61,15 @@ def _keep_summed(weight: Tensor) -> None:
         weight.grad = summed(gradient)
 
 
+_hook = eager_call("keep_summed") or _keep_summed
+
+
 def watch(weight: Tensor | None) -> None:
     """Has a table's `grad` be sparse and summed. No copy of a parameter keeps its hooks."""
     if type(weight) is nn.Parameter and weight.requires_grad:
         hooks = weight._post_accumulate_grad_hooks
-        if not hooks or _keep_summed not in hooks.values():
-            weight.register_post_accumulate_grad_hook(_keep_summed)
+        if not hooks or _hook not in hooks.values():
+            weight.register_post_accumulate_grad_hook(_hook)
 
 
 def _may_break_graph() -> bool:
@@ -117,6 +121,22 @@ def layout_of(
 def even_offsets(bags: int, length: int, device: torch.device) -> Tensor:
     with torch.inference_mode(False):
         return torch.arange(bags + 1, device=device) * length
+
+
+_native_lookup = eager_call("look_up")
+
+
+def look_up_natively(
+    weight: Tensor, indices: Tensor, starts: Tensor | None, pooling: int
+) -> Tensor | None:
+    """The step of one table, where it needs no Python. `starts` lacks the last offset."""
+    is_on_cpu = weight.is_cpu and indices.is_cpu and (starts is None or starts.is_cpu)
+    if _native_lookup is None or not is_on_cpu or id(weight) in learners:
+        return None
+    rows, dim = weight.shape
+    return _native_lookup(
+        weight, layout_of((rows,), dim, (0,), weight.dtype), indices, starts, pooling
+    )
 
 
 def step_of(

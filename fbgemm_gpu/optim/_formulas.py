@@ -1,7 +1,6 @@
 """The optimizers: each says which of the kernels' formulas its options mean."""
 
-from collections.abc import Callable
-from functools import partial
+from functools import lru_cache
 from typing import Any, ClassVar
 
 import torch
@@ -13,16 +12,13 @@ from fbgemm_gpu.nn._parameters import table_ids
 from fbgemm_gpu.ops.tbe._optimizers import DECOUPLE, L2, RULES, STATE_NAMES, Rule, Settings, Step
 from fbgemm_gpu.optim._rows import NARROW, Group, RowsOptimizer, State, filled, run_stock
 
-Makers = dict[str, Callable[[], Any]]
-
-
-def _zeros(table: Tensor, **is_needed: object) -> Makers:
-    return {key: partial(filled, table) for key, needed in is_needed.items() if needed}
+# Each table asks for its settings at every step.
+_settings_of = lru_cache(maxsize=64)(Settings)
 
 
 def _l2(rule: Rule, group: Group, **options: float) -> Settings:
-    decay = group["weight_decay"]
-    return Settings(rule, L2 * (decay != 0), weight_decay=decay, **options)
+    decay = float(group["weight_decay"])
+    return _settings_of(rule, L2 * (decay != 0), weight_decay=decay, **options)
 
 
 @torch.no_grad()
@@ -34,7 +30,7 @@ def _step_plainly(optimizer: RowsOptimizer, parameter: Any, group: Group, state:
     shape = len(parameter) if parameter.dim() else 1, -1
     moments = {
         name: state[key].view(shape)
-        for name, key in zip(STATE_NAMES, optimizer._moments, strict=False)
+        for name, key in zip(STATE_NAMES, optimizer._keys(group), strict=False)
     }
     values, gradient = (
         x.reshape(shape).to(moments["momentum1"].dtype) for x in (parameter, parameter.grad)
@@ -50,14 +46,14 @@ def _step_plainly(optimizer: RowsOptimizer, parameter: Any, group: Group, state:
 class SGD(RowsOptimizer, torch.optim.SGD):
     """`torch.optim.SGD`. A row's momentum and decay act only when a batch looks it up."""
 
-    _stock, _moments = torch.optim.SGD, ("momentum_buffer",)
+    _stock = torch.optim.SGD
 
-    def _new_state(self, table: Tensor, group: Group) -> Makers:
-        return _zeros(table, momentum_buffer=group["momentum"])
+    def _keys(self, group: Group) -> tuple[str, ...]:
+        return ("momentum_buffer",) * bool(group["momentum"])
 
     def _state_of(self, table: Tensor, group: Group) -> State:
         if not group["momentum"] and table.dtype not in NARROW and not self.state:
-            return {"step": 0}
+            return {}
         if self.state[table].get("momentum_buffer") is not None:  # PyTorch counts no steps
             self.state[table].setdefault("step", torch.ones((), device="cpu"))
         return super()._state_of(table, group)
@@ -76,16 +72,14 @@ class SGD(RowsOptimizer, torch.optim.SGD):
             for parameter in () if group["momentum"] else group["params"]:
                 state[parameter].setdefault("step", torch.zeros((), device="cpu"))
 
-    def _for_rows(self, group: Group, state: State) -> Group:
-        return super()._for_rows(group, state) | {
-            "dampening": group["dampening"] * bool(state["step"])
-        }
+    def _for_rows(self, group: Group, steps: float) -> Group:
+        return super()._for_rows(group, steps) | {"dampening": group["dampening"] * bool(steps)}
 
 
 class Adagrad(RowsOptimizer, torch.optim.Adagrad):
     """`torch.optim.Adagrad`. A row's decay acts only when a batch looks it up."""
 
-    _stock, _moments, _rule = torch.optim.Adagrad, ("sum",), Rule.ADAGRAD
+    _stock, _rule = torch.optim.Adagrad, Rule.ADAGRAD
 
     def add_param_group(self, param_group: Group) -> None:
         """As in PyTorch, the state is there before the first step."""
@@ -101,12 +95,11 @@ class Adagrad(RowsOptimizer, torch.optim.Adagrad):
             )
             self.state[parameter] = stock.state[parameter]
 
-    def _new_state(self, table: Tensor, group: Group) -> Makers:
-        return {
-            "sum": partial(
-                filled, table, group["initial_accumulator_value"], self._rule != Rule.ADAGRAD
-            )
-        }
+    def _keys(self, group: Group) -> tuple[str, ...]:
+        return ("sum",)
+
+    def _new_state(self, key: str, table: Tensor, group: Group) -> Tensor:
+        return filled(table, group["initial_accumulator_value"], self._rule != Rule.ADAGRAD)
 
     def _settings(self, group: Group, step: int) -> Settings | None:
         return _l2(self._rule, group, eps=group["eps"])
@@ -143,10 +136,9 @@ class Adam(RowsOptimizer, torch.optim.Adam):
     """`torch.optim.Adam`. A row, its moments and its decay move only when a batch looks it up."""
 
     _stock: ClassVar[Any] = torch.optim.Adam
-    _moments = "exp_avg", "exp_avg_sq"
 
-    def _new_state(self, table: Tensor, group: Group) -> Makers:
-        return _zeros(table, exp_avg=True, exp_avg_sq=True, max_exp_avg_sq=group["amsgrad"])
+    def _keys(self, group: Group) -> tuple[str, ...]:
+        return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 2 + group["amsgrad"]]
 
     def _settings(self, group: Group, step: int) -> Settings | None:
         beta1, beta2 = map(float, group["betas"])
@@ -165,17 +157,20 @@ class AdamW(Adam, torch.optim.AdamW):
 class SparseAdam(RowsOptimizer, torch.optim.SparseAdam):
     """`torch.optim.SparseAdam`, which gives parameters with a dense gradient to Adam."""
 
-    _stock, _moments = torch.optim.SparseAdam, Adam._moments
+    _stock = torch.optim.SparseAdam
+
+    def _keys(self, group: Group) -> tuple[str, ...]:
+        return "exp_avg", "exp_avg_sq"
 
     def _settings(self, group: Group, step: int) -> Settings | None:
         beta1, beta2 = map(float, group["betas"])
         # It adds eps before the bias is corrected, and Adam after.
-        return Settings(
+        return _settings_of(
             Rule.ADAM, eps=group["eps"] / (1 - beta2**step) ** 0.5, beta1=beta1, beta2=beta2
         )
 
-    def _for_rows(self, group: Group, state: State) -> Group:
-        settings = self._settings(group, int(state["step"]) + 1)
+    def _for_rows(self, group: Group, steps: float) -> Group:
+        settings = self._settings(group, int(steps) + 1)
         assert settings is not None
         return group | {"eps": settings.eps}
 
@@ -187,11 +182,13 @@ class SparseAdam(RowsOptimizer, torch.optim.SparseAdam):
 class RMSprop(RowsOptimizer, torch.optim.RMSprop):
     """`torch.optim.RMSprop`. A row and its state move only when a batch looks it up."""
 
-    _stock, _moments = torch.optim.RMSprop, ("square_avg",)
+    _stock = torch.optim.RMSprop
 
-    def _new_state(self, table: Tensor, group: Group) -> Makers:
-        return _zeros(
-            table, square_avg=True, momentum_buffer=group["momentum"], grad_avg=group["centered"]
+    def _keys(self, group: Group) -> tuple[str, ...]:
+        return (
+            "square_avg",
+            *["momentum_buffer"] * bool(group["momentum"]),
+            *["grad_avg"] * group["centered"],
         )
 
     def _settings(self, group: Group, step: int) -> Settings | None:
@@ -236,13 +233,13 @@ class FTRL(RowsOptimizer):
     `ftrl_l1_reg`, `ftrl_l2_reg` and `initial_accumulator_value` (all 0), and `maximize`.
     """
 
-    _stock, _moments = _FtrlOptions, ("accum", "linear")
+    _stock = _FtrlOptions
 
-    def _new_state(self, table: Tensor, group: Group) -> Makers:
-        return {
-            "accum": partial(filled, table, group["initial_accumulator_value"]),
-            "linear": partial(filled, table),
-        }
+    def _keys(self, group: Group) -> tuple[str, ...]:
+        return "accum", "linear"
+
+    def _new_state(self, key: str, table: Tensor, group: Group) -> Tensor:
+        return filled(table, group["initial_accumulator_value"] * (key == "accum"))
 
     def _settings(self, group: Group, step: int) -> Settings | None:
         return Settings(Rule.FTRL, **{key: group[key] for key in group if key.startswith("ftrl_")})

@@ -11,14 +11,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from fbgemm_gpu._core.errors import ensure
-from fbgemm_gpu._core.optimizer import RowOptimizer
-from fbgemm_gpu._core.rows import Batch, Rows
 from fbgemm_gpu._core.step import sparse_gradient
 from fbgemm_gpu._core.tables import zeros
 from fbgemm_gpu.nn import _parameters as parameters
-from fbgemm_gpu.ops.tbe._bounds import FATAL
-from fbgemm_gpu.ops.tbe._optimizers import STATE_NAMES, STATES, Settings
-from fbgemm_gpu.ops.tbe._plan import UNPOOLED
+from fbgemm_gpu.ops.tbe._optimizers import STATES, Settings
+from fbgemm_gpu.optim._kernel import Kernel
 
 Group = dict[str, Any]
 State = dict[str, Any]
@@ -33,34 +30,10 @@ def filled(parameter: Tensor, value: float = 0, is_rowwise: bool = False) -> Ten
     return state.fill_(value) if value else state
 
 
-class _Kernel:
-    """One table's row optimizer, whose tensors are rewritten only when their numbers change."""
-
-    def __init__(self, settings: Settings, rate: float, device: torch.device, seed: int) -> None:
-        self.numbers = settings, rate
-        self.optimizer = RowOptimizer.new(settings, rate, device)
-        # The same on all replicas, and after a resume.
-        self.optimizer.rounding[0] = seed + 1
-        self.steps = 0
-
-    def at_step(self, settings: Settings, rate: float, steps: int) -> RowOptimizer:
-        optimizer = self.optimizer
-        if settings != self.numbers[0]:
-            optimizer.settings.copy_(settings.as_tensor())
-        if rate != self.numbers[1]:
-            optimizer.learning_rate.fill_(rate)
-        if steps != self.steps:
-            optimizer.counts["steps"].fill_(steps)
-            optimizer.rounding[1] = steps
-        self.numbers, self.steps = (settings, rate), -1  # until the update is made
-        return optimizer
-
-
 class RowsOptimizer(Optimizer):
     """Comes before `_stock` among a class's bases, and has its arguments and state."""
 
     _stock: ClassVar[type[Optimizer]]
-    _moments: ClassVar[tuple[str, ...]] = ()  # the keys of momentum1 and momentum2
 
     def __init__(self, params: Any, *args: Any, in_backward: bool = False, **kwargs: Any) -> None:
         defaults = self._stock([torch.empty(0, device="cpu")], *args, **kwargs).defaults
@@ -70,7 +43,7 @@ class RowsOptimizer(Optimizer):
         Optimizer.__init__(self, params, defaults)
 
     def _start(self) -> None:
-        self._kernels: dict[Tensor, _Kernel] = {}
+        self._kernels: dict[Tensor, Kernel] = {}
         self._places: dict[Tensor, tuple[int, int]] = {}  # a parameter's group, and its own number
         self._has_updated_early = False
 
@@ -81,9 +54,12 @@ class RowsOptimizer(Optimizer):
     def _rate(self, group: Group, step: int) -> float:
         return float(group["lr"])
 
-    def _new_state(self, table: Tensor, group: Group) -> dict[str, Callable[[], Any]]:
-        """How to make each state that a table needs."""
-        return {key: lambda: filled(table) for key in self._moments}
+    def _keys(self, group: Group) -> tuple[str, ...]:
+        """Of a table's states. Those that the kernels know come first, in their order."""
+        raise NotImplementedError
+
+    def _new_state(self, key: str, table: Tensor, group: Group) -> Tensor:
+        return filled(table)
 
     def _needs_rows(self, table: Tensor) -> bool:
         """Whether a table's state differs from what `_stock` would keep for it."""
@@ -183,23 +159,34 @@ class RowsOptimizer(Optimizer):
         state = self.state[table]
         if "step" not in state:
             state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
-        for key, make in self._new_state(table, group).items():
+        for key in self._keys(group):
             if (own := state.get(key)) is None:
-                state[key] = make()
+                state[key] = self._new_state(key, table, group)
             elif own.is_sparse or own.dtype in NARROW:  # as PyTorch's checkpoints have them
                 state[key] = own.to_dense().to(torch.promote_types(own.dtype, torch.float32))
         return state
 
+    def _kernel_for(self, table: Tensor, group: Group, state: State) -> Kernel | None:
+        """Ready for the table's next step, if the kernels have its formula."""
+        steps = int(state.get("step", 0))
+        if (settings := self._settings(group, steps + 1)) is None:
+            return None
+        if table.dtype in NARROW:
+            settings = settings._replace(stochastic_rounding=True)
+        kernel, form = self._kernels.get(table), (table.shape, table.dtype, table.device)
+        if kernel is None or kernel.form != form:
+            kernel = self._kernels[table] = Kernel(form, self._places.get(table, (0, 0))[1])
+        keys = self._keys(group)[: len(STATES[settings.rule])]
+        kernel.prepare(settings, self._rate(group, steps + 1), steps, state, keys)
+        return kernel
+
     def _step_rows(self, table: Tensor, gradient: Tensor, group: Group) -> None:
-        if table.dim() == 2 and gradient.sparse_dim() == 1 and parameters.has_kernels(table):
-            height, dim = table.shape
-            numbers = gradient._indices()[0]
-            offsets = parameters.even_offsets(1, numbers.shape[0], table.device)
-            layout = parameters.layout_of((height,), dim, (0,), table.dtype)
-            batch = Batch(numbers, offsets, None, UNPOOLED, FATAL)
-            if self._update(table, group, layout, batch, gradient._values()):
-                return
-        self._step_gathered(table, gradient.coalesce(), group)
+        state = self._state_of(table, group)
+        is_table = table.dim() == 2 and gradient.sparse_dim() == 1 and parameters.has_kernels(table)
+        if is_table and (kernel := self._kernel_for(table, group, state)):
+            kernel.update_from_sparse(table, -gradient if group.get("maximize") else gradient)
+        else:
+            self._step_gathered(table, gradient.coalesce(), group, state)
 
     def _update_in_backward(self, weight: Tensor, lookups: list[parameters.Lookup]) -> None:
         group, (gradient, rows, batch) = self.param_groups[self._places[weight][0]], lookups[0]
@@ -207,38 +194,16 @@ class RowsOptimizer(Optimizer):
             if weight.grad is not None:  # from another use: `step` takes the sum
                 weight.grad = parameters.summed(sum(starmap(sparse_gradient, lookups), weight.grad))
                 return
-            if len(lookups) > 1 or not self._update(weight, group, rows.layout, batch, gradient):
+            state = self._state_of(weight, group)
+            if len(lookups) == 1 and (kernel := self._kernel_for(weight, group, state)):
+                kernel.update(rows, batch, -gradient if group.get("maximize") else gradient)
+            else:
                 self._step_rows(weight, reduce(add, starmap(sparse_gradient, lookups)), group)
             self._has_updated_early = True
 
-    def _update(
-        self, table: Tensor, group: Group, layout: Tensor, batch: Batch, gradient: Tensor
-    ) -> bool:
-        """Returns whether the kernels have the formula."""
-        state = self._state_of(table, group)
-        steps = int(state["step"])
-        if (settings := self._settings(group, steps + 1)) is None:
-            return False
-        if table.dtype in NARROW:
-            settings = settings._replace(stochastic_rounding=True)
-        rate, kernel = self._rate(group, steps + 1), self._kernels.get(table)
-        if kernel is None or kernel.optimizer.counts["steps"].device != table.device:
-            kernel = self._kernels[table] = _Kernel(
-                settings, rate, table.device, self._places[table][1]
-            )
-        moments = dict(zip(STATE_NAMES, map(state.get, self._moments), strict=False))
-        if not STATES[settings.rule]:
-            moments = {}
-        gradient = -gradient if group.get("maximize") else gradient
-        kernel.at_step(settings, rate, steps).update(gradient, Rows(table, layout, moments), batch)
-        state["step"] += 1
-        kernel.steps = steps + 1
-        torch.autograd.graph.increment_version(table)
-        return True
-
-    def _step_gathered(self, table: Tensor, gradient: Tensor, group: Group) -> None:
+    def _step_gathered(self, table: Tensor, gradient: Tensor, group: Group, state: State) -> None:
         """Any option and any type, by a dense step on a copy of the rows."""
-        state, at = self._state_of(table, group), tuple(gradient.indices())
+        at, steps = tuple(gradient.indices()), float(state.get("step", 0))
         dtype = torch.promote_types(table.dtype, torch.float32)
         rows = table[at].to(dtype)
         rows.grad = gradient.values().to(dtype)
@@ -246,15 +211,16 @@ class RowsOptimizer(Optimizer):
             key: value[at] for key, value in state.items() if key != "step" and value is not None
         }
         self._step_dense(
-            [self._for_rows(group, state) | {"params": [rows]}],
-            {rows: own | {"step": torch.tensor(float(state["step"]), device="cpu")}},
+            [self._for_rows(group, steps) | {"params": [rows]}],
+            {rows: own | {"step": torch.tensor(steps, device="cpu")}},
         )
         table[at] = rows.to(table.dtype)
         for key, value in own.items():
             state[key][at] = value
-        state["step"] += 1
+        if state:
+            state["step"] += 1
 
-    def _for_rows(self, group: Group, state: State) -> Group:
+    def _for_rows(self, group: Group, steps: float) -> Group:
         """The options of `_step_gathered`."""
         return group | {"fused": False, "capturable": False}
 

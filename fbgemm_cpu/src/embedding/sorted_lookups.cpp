@@ -142,6 +142,14 @@ SortedLookups::SortedLookups(Plan& plan, const StackedTables& tables, int thread
       bags(plan.batch.sample_weights ? plan.batch.indices.size : 0) {
   EntryWriter writer(plan, tables.count, *this);
   const int64_t total = table_starts[tables.count];
+  // The rows of a sparse gradient come sorted. Other batches fail this test within a few indices.
+  const auto ascends = [&](const auto* indices) {
+    return std::is_sorted(indices, indices + plan.batch.indices.size);
+  };
+  if (plan.batch.features.size() == 1 && plan.batch.indices.visit(ascends)) {
+    writer.write(0, total, entries.data());
+    if (!writer.has_strays) return;
+  }
   const int64_t fair_share = std::max(total / threads + total / threads / 8, kPieceEntries / 2);
 
   std::vector<SharedTable> shared;

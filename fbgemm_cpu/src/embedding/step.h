@@ -51,6 +51,7 @@ struct Step {
   Settings settings;
   StateArray states[kStates];
   bool stochastic_rounding, skips_overflow;
+  bool only_sums = false;  // whether each FP32 row is to be overwritten with its gradient
   std::span<const bool> frozen;
   uint64_t noise_key;
   const int64_t* ids;  // of a pool's slots, or null

@@ -255,7 +255,7 @@ void row_gradients(const Batch& batch, ConstFloatArray gradient, const AllocateR
   }
   Backward backward(plan, tables, gradient);
 
-  // Renumbering the rows by their rank makes the sums one step of SGD on compact tables of zeros.
+  // Renumbering the rows by their rank makes the sums a step on compact tables.
   SortedLookups& sorted = backward.sorted;
   const Scratch<int64_t> distinct(backward.total + 1);
   const Scratch<Feature> compact(tables.count);
@@ -273,12 +273,10 @@ void row_gradients(const Batch& batch, ConstFloatArray gradient, const AllocateR
   }
   const auto [rows, sums] = allocate(count);
   std::copy_n(distinct.data(), count, rows);
-  parallel_ranges(count * dim, sizeof(float), [sums = sums](int64_t begin, int64_t end) {
-    std::fill(sums + begin, sums + end, 0.0f);
-  });
   const StackedTables targets({compact.data(), size_t(tables.count)});
-  const Optimizer adding{.learning_rate = -1, .skips_overflow = false};
-  backward.run(Step(reinterpret_cast<uint8_t*>(sums), targets, adding, {}), targets);
+  Step summing(reinterpret_cast<uint8_t*>(sums), targets, {}, {});
+  summing.only_sums = true;
+  backward.run(summing, targets);
 }
 
 }  // namespace fbgemm_cpu

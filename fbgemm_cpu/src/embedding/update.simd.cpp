@@ -151,9 +151,35 @@ int64_t update_with(const Step& step, const RowList& given) {
   return skipped;
 }
 
+void write_sums(const Step& step, const RowList& given) {
+  const RowList list = given;
+  const int64_t dim = list.table->feature->dim;
+  float* const table = reinterpret_cast<float*>(step.weights + list.table->feature->offset);
+  const SumGradients sum = gradient_summer(list.gradient_type, dim);
+  const bool is_plain = list.gradient_type == FloatType::fp32 && !list.weights;
+  const int64_t bytes = bytes_to_prefetch(dim, size_of(list.gradient_type) * dim);
+  const int distance = prefetch_distance(bytes);
+  for (int64_t r = 0; r < list.count; ++r) {
+    const int64_t begin = list.bounds[r], count = list.bounds[r + 1] - begin;
+    float* const row = table + list.rows[r] * dim;
+    prefetch_bytes(list.gradients[begin + distance], bytes);
+    const float* from = reinterpret_cast<const float*>(list.gradients[begin]);
+    if (!is_plain || count > 1) {
+      const float* weights = list.weights ? list.weights + begin : nullptr;
+      sum(list.gradients + begin, weights, count, dim, padded(dim) == dim ? row : list.workspace);
+      if (padded(dim) == dim) continue;
+      from = list.workspace;
+    }
+    for_each_vector(dim, [&](int64_t column, auto lanes) FBGEMM_INLINE_LAMBDA {
+      store(row + column, load(from + column, lanes), lanes);
+    });
+  }
+}
+
 }  // namespace
 
 int64_t update_rows(const Step& step, const RowList& rows) {
+  if (step.only_sums) return write_sums(step, rows), 0;
   int64_t skipped = 0;
   with_optimizer(step, [&]<class Optimizer>() { skipped = update_with<Optimizer>(step, rows); });
   return skipped;

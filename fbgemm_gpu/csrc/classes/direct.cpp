@@ -52,7 +52,7 @@ bool push_argument(const DirectCall& direct, const c10::Argument& formal, Object
   stack.emplace_back(at::Tensor(Pointer::reclaim_copy(tensor)));
   using enum c10::DispatchKey;
   return is_plain(tensor->key_set(),
-                  c10::DispatchKeySet({CPU, AutogradCPU, ADInplaceOrView, AutocastCPU}));
+                  c10::DispatchKeySet({CPU, SparseCPU, AutogradCPU, ADInplaceOrView, AutocastCPU}));
 }
 
 Object call_directly(Object self, Object arguments) {

@@ -67,7 +67,7 @@ class Settings(NamedTuple):
     ftrl_l2_reg: float = 0
 
     def as_tensor(self) -> Tensor:
-        return torch.tensor([float(x) for x in self], dtype=torch.float64, device="cpu")
+        return torch.tensor([*map(float, self)], dtype=torch.float64, device="cpu")
 
 
 SETTINGS_OF_FORMAT_1 = 19
