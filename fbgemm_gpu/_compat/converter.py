@@ -2,17 +2,22 @@
 
 import math
 import warnings
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fbgemm_gpu._compat.inference.module import IntNBitTableBatchedEmbeddingBagsCodegen
+from fbgemm_gpu._compat.key_value.inference import KVEmbeddingInference
 from fbgemm_gpu._compat.options.embedding import BoundsCheckMode, EmbeddingLocation
 from fbgemm_gpu._compat.options.formats import FP8QuantizationConfig, QuantizationConfig, SparseType
+from fbgemm_gpu._compat.ssd.training import SSDTableBatchedEmbeddingBags
 from fbgemm_gpu._compat.training.module import SplitTableBatchedEmbeddingBagsCodegen
 from fbgemm_gpu._compat.utils.quantize import quantize_embs
 from fbgemm_gpu._core.errors import ensure, member_of
 from fbgemm_gpu._pickling import published_in
+from fbgemm_gpu._storage.rowmap import chunks
+from fbgemm_gpu._storage.saving import KeyedModule
 from fbgemm_gpu.ops.tbe._codecs import assign_rounded, row_chunks
 
 
@@ -22,8 +27,18 @@ def _values_of(rows: Tensor) -> Tensor:
     return rows.float()
 
 
+def _is_trained(module: nn.Module) -> bool:
+    kinds = SplitTableBatchedEmbeddingBagsCodegen, SSDTableBatchedEmbeddingBags
+    return isinstance(module, kinds) or (
+        isinstance(module, KeyedModule) and hasattr(module, "quantized")
+    )
+
+
 class SplitEmbInferenceConverter:
     """Replaces each `SplitTableBatchedEmbeddingBagsCodegen` by an inference module.
+
+    An `SSDTableBatchedEmbeddingBags` becomes a `KVEmbeddingInference` of the rows that it has, and
+    a table of `fbgemm_gpu.nn` that grows becomes its `quantized()`.
 
     Args:
         quantize_type: the format of the new tables.
@@ -52,14 +67,10 @@ class SplitEmbInferenceConverter:
 
     def convert_model(self, model: nn.Module) -> nn.Module:
         """Converts the model in place and returns it. A bare table module gives a new one."""
-        if isinstance(model, SplitTableBatchedEmbeddingBagsCodegen):
+        if _is_trained(model):
             return self._converted(model)
         # All are converted before any is replaced, so that an error leaves the model whole.
-        successors = {
-            module: self._converted(module)
-            for module in model.modules()
-            if isinstance(module, SplitTableBatchedEmbeddingBagsCodegen)
-        }
+        successors = {own: self._converted(own) for own in model.modules() if _is_trained(own)}
         for name, module in list(model.named_modules(remove_duplicate=False)):
             if module in successors:
                 parent, _, own = name.rpartition(".")
@@ -77,15 +88,21 @@ class SplitEmbInferenceConverter:
         )
         return SparseType.FP16
 
+    def _kept(self, rows: int) -> int:
+        return math.ceil(rows * (1 - (self.pruning_ratio or 0)))
+
+    def _is_kept(self, norms: Tensor) -> Tensor:
+        """Which of several equal rows went would be arbitrary, so those that tie all stay."""
+        if not (kept := self._kept(len(norms))):
+            return torch.zeros_like(norms, dtype=torch.bool)
+        return ~(norms < norms.nan_to_num(math.inf).topk(kept).values[-1])
+
     def _remapping_for(self, table: Tensor) -> Tensor | None:
-        kept = math.ceil(len(table) * (1 - (self.pruning_ratio or 0)))
-        if kept == len(table):
+        if self._kept(len(table)) == len(table):
             return None
-        norms = torch.cat([_values_of(rows).norm(dim=1) for rows in row_chunks(table)])
-        # Which of several equal rows went would be arbitrary, so those that tie all stay.
-        is_kept = norms.new_zeros(len(norms), dtype=torch.bool)
-        if kept:
-            is_kept = ~(norms < norms.nan_to_num(math.inf).topk(kept).values[-1])
+        is_kept = self._is_kept(
+            torch.cat([_values_of(own).norm(dim=1) for own in row_chunks(table)])
+        )
         return torch.where(is_kept, is_kept.cumsum(0) - 1, -1)
 
     def _fp8_config(self) -> FP8QuantizationConfig:
@@ -99,7 +116,44 @@ class SplitEmbInferenceConverter:
         assign_rounded(stored, values)
         return stored.view(torch.uint8), None
 
-    def _converted(self, trained: SplitTableBatchedEmbeddingBagsCodegen) -> nn.Module:
+    def _converted(self, trained: Any) -> nn.Module:
+        if isinstance(trained, SplitTableBatchedEmbeddingBagsCodegen):
+            return self._fixed(trained)
+        if isinstance(trained, SSDTableBatchedEmbeddingBags):
+            with trained._rows.lock:
+                return self._keyed(trained)
+        ensure(not self.pruning_ratio, "a table that grows takes eviction, not pruning_ratio")
+        return trained.quantized(self.quantize_type.name.lower())
+
+    def _keyed(self, trained: SSDTableBatchedEmbeddingBags) -> nn.Module:
+        tables = trained._all()
+        names = trained.table_names or [""] * len(tables)
+        formats = [self._format_for(table.dim) for table in tables]
+        specs = zip(names, tables, formats, strict=True)
+        served = KVEmbeddingInference(
+            [(name, own.rows, own.dim, kind, EmbeddingLocation.HOST) for name, own, kind in specs],
+            trained.feature_table_map,
+            pooling_mode=trained.pooling_mode,
+            bounds_check_mode=BoundsCheckMode(trained.bounds_check_mode_int),
+            fp8_exponent_bits=int(self._fp8_config().get("exponent_bits")),
+            fp8_exponent_bias=int(self._fp8_config().get("exponent_bias")),
+        )
+        served.init_tbe_config([table.base for table in tables])
+        for number, (table, format) in enumerate(zip(tables, formats, strict=True)):
+            rows = table.existing()
+            if self.pruning_ratio and len(rows):
+                parts = chunks(len(rows), 4 * table.dim)
+                norms = torch.cat([table.read(rows[part]).float().norm(dim=1) for part in parts])
+                rows = rows[self._is_kept(norms).numpy()]
+            for part in chunks(len(rows), 4 * table.dim):
+                values, pair = self._quantized(table.read(rows[part]).float(), format)
+                new = values if pair is None else torch.cat([pair, values], 1)
+                served.embedding_inplace_update_per_table(
+                    number, torch.from_numpy(rows[part] + table.base), new
+                )
+        return served
+
+    def _fixed(self, trained: SplitTableBatchedEmbeddingBagsCodegen) -> nn.Module:
         tables, device = trained.split_embedding_weights(), trained.current_device
         ensure(device.type != "meta", "tables on the meta device have no values to convert")
         remappings = [self._remapping_for(table) for table in tables]

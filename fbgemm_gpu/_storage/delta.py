@@ -49,6 +49,11 @@ def layout_text(layout: Feature) -> str:
     return f"{layout.dim} {RowFormat(layout.format).name} values in {layout.row_bytes} bytes{order}"
 
 
+def require_same_layout(given: Feature, served: Feature, whose: str, table: int) -> None:
+    theirs, ours = layout_text(given), layout_text(served)
+    ensure(theirs == ours, f"{whose} rows have {theirs}, but those of table {table} have {ours}")
+
+
 class TableDelta(NamedTuple):
     layout: Feature
     ids: Tensor
@@ -117,11 +122,7 @@ class Delta:
             f"the delta has {len(self.tables)} tables, but the module has {len(layouts)}",
         )
         for number, (table, served) in enumerate(zip(self.tables, layouts, strict=True)):
-            given, own = layout_text(table.layout), layout_text(served)
-            ensure(
-                given == own,
-                f"the delta's rows have {given}, but those of table {number} have {own}",
-            )
+            require_same_layout(table.layout, served, "the delta's", number)
         stream, mark = position
         if stream != self.stream:
             reason = "follows another trainer" if stream else "has had none"

@@ -51,7 +51,7 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def _sync_all(folder: Path) -> None:
+def sync_all(folder: Path) -> None:
     for path in (*folder.rglob("*"), folder, folder.parent):
         _sync(path)
 
@@ -193,7 +193,7 @@ class Folder(Commit):
         number = self.head["commit"] + 1
         save(str(target := self.path / f"commit-{number}"))
         files = {file.name: _fingerprint(file) for file in sorted(target.iterdir())}
-        _sync_all(target)  # RocksDB syncs its own files, but rocksdict adds one after that
+        sync_all(target)  # RocksDB syncs its own files, but rocksdict adds one after that
         self._write_head(self.head | {"notes": notes, "commit": number, "files": files})
         self._remove_leftovers("commit-*")
 
@@ -211,7 +211,7 @@ class Folder(Commit):
         draft = self.path / f"work-{os.urandom(6).hex()}"
         self.copy_to(draft / self.path.name / self.files.name)
         shutil.copyfile(self.path / _HEAD, draft / self.path.name / _HEAD)
-        _sync_all(draft)
+        sync_all(draft)
         draft.rename(target)
         _sync(target.parent)
         return target
@@ -229,5 +229,6 @@ class Folder(Commit):
 
     def close(self) -> None:
         # Forked children share the lock, so closing the file would not be enough.
-        _lock(self._lock, is_taken=False)
-        self._lock.close()
+        if not self._lock.closed:
+            _lock(self._lock, is_taken=False)
+            self._lock.close()

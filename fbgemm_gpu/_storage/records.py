@@ -1,17 +1,17 @@
-"""The record of a trained row: its weights, then each optimizer state, all at the largest width."""
+"""The record of a row: its weights, then each optimizer state, all at the largest width."""
 
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fbgemm_gpu._core.tables import Tables
-from fbgemm_gpu._storage.cached_store import Plane
 from fbgemm_gpu._storage.stores import Ids, Records
 from fbgemm_gpu.ops._rowwise_codec import reinterpret
+
+# The last field of a record that has one: a time in 32 bits, and an FP32 count or score.
+USAGE = "usage"
 
 
 def as_bytes(rows: Tensor) -> Records:
@@ -33,6 +33,17 @@ class Field(NamedTuple):
         return values[:, 0] if self.is_rowwise else values
 
 
+class RecordLayout:
+    """`kinds` has each field's type, and whether it has one value for a row."""
+
+    def __init__(self, dim: int, kinds: dict[str, tuple[torch.dtype, bool]]) -> None:
+        self.dim, self.size = dim, 0
+        self.fields: dict[str, Field] = {}
+        for name, kind in kinds.items():
+            self.fields[name] = Field(self.size, *kind)
+            self.size += self.fields[name].size(dim)
+
+
 @dataclass(frozen=True)
 class FirstValues:
     """Makes the records of rows that were never written: random weights, and zeros."""
@@ -44,25 +55,14 @@ class FirstValues:
     dim: int
     size: int
 
+    def weights(self, ids: Tensor) -> Tensor:
+        """The bytes that start their records, up to the zeros."""
+        if self.lower == self.upper == 0:
+            return ids.new_empty(len(ids), 0, dtype=torch.uint8)
+        draws = torch.ops.fbgemm._draw_rows(ids, self.seed, self.dim)
+        values = draws.mul_(self.upper - self.lower).add_(self.lower).to(self.dtype)
+        return reinterpret(values, torch.uint8)
+
     def __call__(self, ids: Ids) -> Records:
-        draws = torch.ops.fbgemm._draw_rows(torch.from_numpy(ids), self.seed, self.dim)
-        weights = as_bytes(draws.mul_(self.upper - self.lower).add_(self.lower).to(self.dtype))
+        weights = self.weights(torch.from_numpy(ids)).numpy()
         return np.pad(weights, ((0, 0), (0, self.size - weights.shape[1])))
-
-
-class RecordLayout:
-    """`kinds` has each field's type, and whether it has one value for a row."""
-
-    def __init__(self, tables: Tables, kinds: dict[str, tuple[torch.dtype, bool]]) -> None:
-        self.first_ids = list(accumulate(tables.rows, initial=0))
-        self.fields: dict[str, Field] = {}
-        self.size, widest = 0, max(tables.dims)
-        self.planes: list[Plane] = []
-        for name, kind in kinds.items():
-            field = self.fields[name] = Field(self.size, *kind)
-            self.planes.append(Plane(field.start, field.size(widest)))
-            self.size += field.size(widest)
-
-
-def tables_of(first_ids: Ids | list[int], ids: Ids) -> Ids:
-    return np.searchsorted(first_ids, ids, side="right") - 1

@@ -8,6 +8,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -138,13 +139,13 @@ class RocksSnapshot:
     def __init__(
         self, folder: Folder, size: int, tuning: Tuning, is_writable: bool = False
     ) -> None:
-        self.size, self.notes, self._path = size, folder.head["notes"], folder.path
+        self.size, self.notes, self.path = size, folder.head["notes"], folder.path
         self._database = _Database(folder, folder, tuning, is_writable)
 
     def read(self, ids: Ids) -> tuple[Records, Mask]:
         records, found = np.zeros((len(ids), self.size), np.uint8), np.zeros(len(ids), bool)
         require_own_process()
-        with _explained(self._path, "read"):
+        with _explained(self.path, "read"):
             for first in range(0, len(ids), _CHUNK):
                 part = slice(first, first + _CHUNK)
                 values = self._database.rows.get(_keys(ids[part]))
@@ -156,7 +157,7 @@ class RocksSnapshot:
     def ids_between(self, first: int, end: int, most: int = 2**60) -> Ids:
         keys, (start, stop) = bytearray(), _keys(np.array([first, end]))
         require_own_process()
-        with _explained(self._path, "read"):
+        with _explained(self.path, "read"):
             cursor = self._database.rows.iter()
             cursor.seek(start)
             while len(keys) < 8 * most and cursor.valid() and (key := cursor.key()) < stop:
@@ -194,7 +195,7 @@ class RocksStore(RocksSnapshot):
 
     def _apply(self, method: str, *columns: list[bytes]) -> None:
         self._is_changed = True
-        with _explained(self._path, "written"):
+        with _explained(self.path, "written"):
             while True:
                 batch = _rocksdict().WriteBatch(raw_mode=True)
                 deque(map(getattr(batch, method), *columns), maxlen=0)
@@ -222,7 +223,7 @@ class RocksStore(RocksSnapshot):
         if len(self._folder.head["files"]) > _FEW_FILES:
             # RocksDB merges only files that overlap, and those of ascending ids never would.
             self._apply("delete", [b"", b"\xff"])
-        with _explained(self._path, "written"):
+        with _explained(self.path, "written"):
             self._database.rows.flush()
             self._folder.commit(self._save, notes)
         self.notes, self._is_changed = notes, False
@@ -235,30 +236,31 @@ class RocksStore(RocksSnapshot):
 
     def export(self) -> Path:
         """A directory that keeps the last commit. That of a temporary store outlives it."""
-        home = self._path.parent
+        home = self.path.parent
         stem = home.with_name(f"snapshot-{home.name}") if self.is_temporary else None
-        with _explained(self._path, "copied"):
-            return self._folder.export(stem or self._path / "snapshot")
+        with _explained(self.path, "copied"):
+            return self._folder.export(stem or self.path / "snapshot")
 
     def name_commit(self) -> dict[str, Any]:
         """Keeps the last commit, and returns what `reopened_at` needs to find it."""
-        return {"folder": str(self.export() / self._path.name), "checksum": self._folder.checksum}
+        return {"folder": str(self.export() / self.path.name), "checksum": self._folder.checksum}
 
-    def reopened_at(self, name: dict[str, Any]) -> Callable[[], None]:
-        """Opens a named commit. The result, which cannot fail, makes its rows the store's."""
+    def reopened_at(self, name: dict[str, Any]) -> tuple[dict[str, Any], list[Callable[[], None]]]:
+        """Opens a named commit. Returns its notes, and the calls that make it the store's state."""
         kept = Path(name["folder"])
-        places = [self._path / kept.parent.name / kept.name, kept]  # the store may have been moved
+        places = [self.path / kept.parent.name / kept.name, kept]  # the store may have been moved
         with _explained(kept, "opened"):
             commit = self._folder.kept(places, name["checksum"])
         database = _Database(self._folder, commit, self._tuning, is_writable=True)
+        changes = {"_database": database, "notes": commit.head["notes"], "_is_changed": True}
+        return commit.head["notes"], [partial(vars(self).update, changes)]
 
-        def switch() -> None:
-            self._database, self.notes, self._is_changed = database, commit.head["notes"], True
-
-        return switch
+    @property
+    def is_inherited(self) -> bool:
+        return _Database.owner != os.getpid()
 
     def close(self) -> None:
         self._database.discard()
         self._folder.close()
         if self.is_temporary:
-            shutil.rmtree(self._path.parent, ignore_errors=True)
+            shutil.rmtree(self.path.parent, ignore_errors=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from fbgemm_gpu.ops.rowmap._index import FREE, LAST_SLOT, REMOVALS, ROWS
+from fbgemm_gpu.ops.rowmap._index import FREE, FREE_SLOT, LAST_SLOT, REMOVALS, ROWS
 
 ops = torch.ops.fbgemm
 # Larger temporary arrays would stay in the heap, and count against the process's memory.
@@ -69,6 +69,13 @@ class RowMap:
         headers = self.tensors[2].numpy()[: self.end][slots]
         is_taken = headers[:, 1] != FREE
         return torch.from_numpy(headers[:, 0][is_taken]), torch.from_numpy(headers[:, 1][is_taken])
+
+    def holes(self) -> Tensor:
+        """The free slots, in the order in which they will be taken."""
+        links, slots = self.tensors[2].numpy()[:, 0].data, [self._counts[FREE_SLOT]]
+        while slots[-1]:
+            slots.append(links[slots[-1]])
+        return NO_IDS.new_tensor(slots[:-1])
 
     def find(self, ids: Tensor, time: int = -1, counts: bool = False) -> tuple[Tensor, Tensor]:
         """Each id's slot, and the positions of those that have none. It may stamp their usage."""

@@ -17,7 +17,6 @@ from torch.package import PackageExporter, PackageImporter, sys_importer
 import fbgemm_cpu
 import fbgemm_gpu
 from fbgemm_gpu import metrics
-from fbgemm_gpu._compat.ssd.pipeline import StoredModule
 from fbgemm_gpu.batched_unary_embeddings_ops import BatchedUnaryEmbeddingBag
 from fbgemm_gpu.permute_pooled_embedding_modules import PermutePooledEmbeddings
 from fbgemm_gpu.permute_pooled_embedding_modules_split import PermutePooledEmbeddingsSplit
@@ -176,5 +175,4 @@ def test_every_public_class_is_pickled_under_a_public_name():
             module = importlib.import_module(name)
             members = [getattr(module, name) for name in getattr(module, "__all__", vars(module))]
             strays |= {m for m in members if inspect.isclass(m) and PRIVATE.match(m.__module__)}
-    # The modules with a store refuse to be pickled.
-    assert not {kind for kind in strays if not issubclass(kind, StoredModule)}
+    assert not strays

@@ -19,6 +19,7 @@ def in_memory(module, **options):
     """A plain module that starts with the same rows."""
     options = {"optimizer": module.optimizer, **options}
     plain = trainer(module.embedding_specs, module.feature_table_map, **options)
+    plain.rounding.copy_(module._rounding)
     pairs = zip(
         plain.split_embedding_weights(), module.debug_split_embedding_weights(), strict=True
     )

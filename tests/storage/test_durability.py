@@ -2,13 +2,17 @@
 
 import json
 import multiprocessing
+import os
 import random
 import resource
 import shutil
 import signal
+import subprocess
+import sys
 import time
 import zlib
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -236,3 +240,77 @@ def test_first_format_still_opens(tmp_path):
     assert module.step == 1
     assert_equal(rows_and_states(module), expected)
     assert_equal(table.full_tensor(), expected[1])
+
+
+def train_and_end(directory, kept):
+    kept.append(module := opened(directory))
+    module.itself = [module]
+    take_step(module, 2)
+
+
+def test_end_of_a_worker_commits(tmp_path, plain):
+    process = PROCESSES.Process(target=train_and_end, args=(tmp_path, []))
+    process.start()
+    process.join()
+    assert_is_at_a_whole_step(tmp_path, plain, 3)
+
+
+ENDS_BADLY = """
+import os, sys
+from tests.storage.test_durability import opened, take_step
+take_step(module := opened(sys.argv[1]), 2)
+if not os.fork():
+    sys.exit(7)
+assert os.waitstatus_to_exitcode(os.wait()[1]) == 7
+raise KeyError("the end")
+"""
+
+
+def test_end_of_the_program_commits_and_that_of_its_child_does_not_hang(tmp_path, plain):
+    command, root = [sys.executable, "-c", ENDS_BADLY, tmp_path], Path(__file__).parents[2]
+    ended = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=300)
+    assert ended.stderr.endswith("KeyError: 'the end'\n")
+    assert_is_at_a_whole_step(tmp_path, plain, 3)
+
+
+def test_every_file_is_synced_before_it_is_named(tmp_path, monkeypatch):
+    module, synced, sync = opened(tmp_path), set(), os.fsync
+    monkeypatch.setattr(os, "fsync", lambda file: (synced.add(os.fstat(file).st_ino), sync(file)))
+    take_step(module, 0)
+    kept = module.create_rocksdb_hard_link_snapshot()
+    (commit,) = kept.parent.glob("commit-*")
+    assert (commit / "rocksdict-config.json").exists()
+    assert {path.stat().st_ino for own in (commit, kept) for path in own.rglob("*")} <= synced
+
+
+def test_reopened_store_keeps_its_filters(tmp_path, plain):
+    module = opened(tmp_path)
+    take_step(module, 2)
+    module.close()
+    (options,) = tmp_path.rglob("OPTIONS-*")
+    assert "filter_policy=bloomfilter" in options.read_text()
+
+
+def test_ascending_ids_leave_few_files(tmp_path):
+    module = stored([(10**6, 4)], tmp_path)
+    for number in range(45):
+        module(torch.arange(5) + 5 * number, torch.tensor([0, 5])).sum().backward()
+        module.flush()
+    assert len(list(tmp_path.glob("*/commit-*/*.sst"))) < 30
+
+
+def test_a_write_that_fails_is_made_later(tmp_path, plain, monkeypatch):
+    module, number = opened(tmp_path), 2
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="no room"):
+        patch.setattr(module._rows.store, "write", mock.Mock(side_effect=OSError("no room")))
+        for number in range(2, 9):
+            take_step(module, number)
+    take_step(module, number)
+    module.close()
+    assert_is_at_a_whole_step(tmp_path, plain, number + 1)
+
+
+def test_commas_part_directories(tmp_path, plain):
+    assert opened(f"{tmp_path}/a,{tmp_path},{tmp_path}/b").step == 2
+    opened(f"{tmp_path}/a,{tmp_path}/b").close()
+    assert len(list(tmp_path.glob("[ab]/embedding-store"))) == 1

@@ -1,11 +1,13 @@
 """A process may fork while another thread is halfway through a lookup."""
 
+import gc
 import multiprocessing
 import threading
 
 import pytest
 import torch
 
+from fbgemm_gpu.nn import DynamicEmbedding
 from fbgemm_gpu.split_embedding_configs import SparseType
 from fbgemm_gpu.tbe.config import EmbeddingLocation
 from fbgemm_gpu.tbe.inference import IntNBitTableBatchedEmbeddingBagsCodegen
@@ -59,13 +61,27 @@ def test_the_child_serves_from_a_cache_of_its_own():
 
 
 def test_the_child_is_refused_a_store(tmp_path):
-    module = opened(tmp_path)
-    plain = fill(module)
+    modules = [opened(tmp_path)]
+    plain = fill(modules[0])
     batch = request(plain, 5)
 
     def in_child():
-        with pytest.raises(AssertionError, match="forked process"):
-            batch(module)
+        for call in lambda: batch(modules[0]), lambda: opened(tmp_path / "own"):
+            with pytest.raises(RuntimeError, match="forked process"):
+                call()
+        modules.pop().close()
+        gc.collect()
 
-    fork_during(lambda: batch(module), module._cache, "ready", in_child)
-    assert_equal(batch(module), batch(plain))
+    fork_during(lambda: batch(modules[0]), modules[0]._rows, "peek", in_child)
+    assert_equal(batch(modules[0]), batch(plain))
+
+
+def test_the_child_trains_its_copy_of_a_table_in_memory():
+    table, ids = DynamicEmbedding(2, "sgd", 1, init_scale=0), torch.arange(5)
+
+    def in_child():
+        table(ids).sum().backward()
+        assert table.get_rows(ids).eq(-1).all()
+
+    fork_during(lambda: table(ids), table._rows, "rows", in_child)
+    assert not table.get_rows(ids).any()

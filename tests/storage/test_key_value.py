@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fbgemm_gpu._compat.ssd import eviction as _eviction
-from fbgemm_gpu._storage import usage as _usage
+from fbgemm_gpu._compat.ssd import usage as _usage
 from fbgemm_gpu.split_embedding_configs import EmbOptimType, SparseType
 from fbgemm_gpu.tbe.ssd import (
     BackendType,
@@ -315,3 +315,29 @@ def test_first_format_still_opens_but_only_for_its_buckets(tmp_path):
     expected, table = torch.load(FIXTURE / "format-1-key-value.pt", weights_only=False)
     assert_equal(contents(key_value(tmp_path)), expected)
     assert_equal(table.get_weights_by_ids(expected[1][0][0]), expected[0][0])
+
+
+@pytest.mark.parametrize("is_on_disk", [False, True])
+def test_a_round_is_spread_over_the_steps(tmp_path, clock, monkeypatch, is_on_disk):
+    monkeypatch.setattr(_eviction, "_BYTES_IN_A_STEP", 20 * 128)
+    monkeypatch.setattr(_eviction, "_ROWS_IN_A_STEP_ON_DISK", 20)
+    directory = tmp_path if is_on_disk else None
+    module = evicting(1, 0, directory, eviction_step_intervals=2, ttls_in_mins=[1, 1])
+    step(module, range(90))
+    clock[0] += 61
+    step(module, [])
+    module.eval()(torch.tensor([1]), torch.tensor([0, 1, 1]))
+    counts = [len(rows_of(module)[0]) for _ in range(2) if step(module.train(), [89]) is not None]
+    assert 90 > counts[0] > counts[1] >= 90 - 2 * 40
+    while module.tbe_has_ongoing_eviction():
+        pass
+    assert rows_of(module) == [[89], []]
+
+
+def test_windows_count_ids_when_they_write():
+    module, rows = key_value(), torch.randn(3, 8)
+    table = module.split_embedding_weights()[0][0].wrapped
+    table.set_range(0, 70, 2, rows[:2])
+    table.set_weights_and_ids(rows[2:], torch.tensor([149]))
+    assert rows_of(module)[0] == [10, 11, 89]
+    assert_equal(contents(module)[0][0], rows)

@@ -1,4 +1,4 @@
-"""Serving from a hash map gives the bits of serving from plain tables with the same rows."""
+"""Serving from a row map gives the bits of serving from plain tables with the same rows."""
 
 import copy
 import io
@@ -53,6 +53,19 @@ def test_any_updates_and_evictions(calls, pooling):
         batch = request(plain, 5, weighted=pooling == SUM)
         batch.indices[:1] = -1
         assert_equal((batch(module), shown), (batch(plain), stored_rows(plain)))
+
+
+@pytest.mark.parametrize(("pooling", "output"), [(SUM, "INT8"), (NONE, "INT8"), (MEAN, "BF16")])
+def test_other_outputs_and_flat_updates(pooling, output):
+    shapes, options = [(30, 8, "INT8"), (20, 8, "INT8")], {"pooling_mode": pooling}
+    specs = [("", rows, dim, SparseType[kind], HOST) for rows, dim, kind in shapes]
+    module = KVEmbeddingInference(specs, output_dtype=SparseType[output], **options)
+    plain = server(shapes, output_dtype=SparseType[output], **options)
+    pairs = [(table, row) for row in range(30) for table in (1, 0) if row < shapes[table][0]]
+    rows = torch.cat([stored_rows(plain)[table][row] for table, row in pairs])
+    module.embedding_inplace_update_internal(*map(list, zip(*pairs, strict=True)), rows)
+    batch = request(plain, 5)
+    assert_equal(batch(module), batch(plain))
 
 
 def test_what_is_written_to_whole_tables_is_served():
@@ -114,12 +127,16 @@ def test_huge_table_made_on_meta_costs_only_what_is_written():
         module.fill_random_weights()
 
 
-def test_lookups_see_whole_rows_while_a_thread_updates():
-    module, batch = key_value([(900, 64, "FP32")], None), (torch.arange(900), torch.arange(901))
+@pytest.mark.parametrize("form", [lambda module: module, torch.jit.script])
+def test_lookups_see_one_version_while_a_thread_updates(form):
+    module, batch = (
+        form(key_value([(900, 64, "FP32")], None)),
+        (torch.arange(900), torch.arange(901)),
+    )
 
     def update():
         for now in range(1, 150):
-            rows = torch.randint(900, (30,))
+            rows = torch.cat([torch.randint(900, (30,)), torch.tensor([0, 899])])
             new = (rows[:, None] + 1000.0 * now).repeat(1, 64).view(torch.uint8)
             module.embedding_inplace_update_per_table(0, rows, new, now)
             if now % 10 == 0:
@@ -130,6 +147,7 @@ def test_lookups_see_whole_rows_while_a_thread_updates():
         while not updating.done():
             found = module(*batch)
             assert (found == found[:, :1]).all()
+            assert found[0, 0] // 1000 == found[899, 0] // 1000
             assert ((found[:, 0] == 0) | (found[:, 0] % 1000 == batch[0])).all()
         updating.result()
 
@@ -141,7 +159,9 @@ def test_bad_input_changes_nothing():
     for table, row, new, message in [
         (3, 0, good, "the table is 3"),
         (0, 30, good, r"has 30, outside table 0's \[0, 30\)"),
-        (1, 0, good, r"must be uint8 of shape \[1, 16\]"),
+        (1, 0, good.float(), r"must be uint8 of shape \[1, 16\]"),
+        (1, 0, good, "have 8 bytes, but those of table 1 have 8 FP16 values in 16 bytes"),
+        (2, 0, torch.ones(1, 16).byte(), "16 bytes, as with an FP32 .* 8 INT8 values in 12 bytes"),
     ]:
         with pytest.raises(ValueError, match=message):
             module.embedding_inplace_update([0, table], [[1], [row]], [good, new])

@@ -44,6 +44,10 @@ def test_swapping_stores(tmp_path):
     module = opened(tmp_path / "first")
     plain = fill(module)
     batch = request(plain)
+    with pytest.raises(OSError, match="there is no store"):
+        module.load_snapshot(str(tmp_path / "second"))
+    assert not (tmp_path / "second").exists()
+    opened(tmp_path / "second").close()
     module.load_snapshot(str(tmp_path / "second"))
     assert not batch(module).any()
     module.load_snapshot(str(tmp_path / "first"))

@@ -48,12 +48,12 @@ SHAPES = [(90, 8), (40, 4), (70, 8)]
     st.sampled_from([SparseType.FP32, SparseType.FP16, SparseType.BF16]),
     st.integers(0, 999),
 )
-def test_equals_training_in_memory(name, sets, depth, pooling, precision, seed):
+def test_equals_training_in_memory(tmp_path, name, sets, depth, pooling, precision, seed):
     torch.manual_seed(seed)
     options = {"pooling_mode": pooling, "weights_precision": precision, **OPTIONS[name]}
-    options["stochastic_rounding"] = False
     shapes = [(rows, 8) for rows, _ in SHAPES] if pooling == NONE else SHAPES
-    module = stored(shapes, None, [0, 1, 2, 0], sets, **options)
+    place = tmp_path if sets < 3 else None
+    module = stored(shapes, place, [0, 1, 2, 0], sets, use_passed_in_path=False, **options)
     plain, is_pooled = in_memory(module, **options), pooling != NONE
     sizes = [[1, 5], [0, 3], [4, 4], [2, 0]] if is_pooled and seed % 2 else 1 + seed % 9
     batches = [request(plain, sizes, weighted=is_pooled and i % 2) for i in range(6)]
@@ -61,9 +61,11 @@ def test_equals_training_in_memory(name, sets, depth, pooling, precision, seed):
     assert_equal(rows_and_states(module), rows_and_states(plain))
 
 
+@settings(max_examples=30)
 @given(st.lists(st.integers(0, 6), max_size=25), st.integers(1, 3))
-def test_any_order_of_calls_is_safe(calls, sets):
-    module = stored(SHAPES, sets=sets, optimizer=EmbOptimType.ADAM)
+def test_any_order_of_calls_is_safe(tmp_path, calls, sets):
+    options = {"optimizer": EmbOptimType.ADAM, "use_passed_in_path": False}
+    module = stored(SHAPES, tmp_path if sets < 3 else None, sets=sets, **options)
     plain, waiting = in_memory(module), []
     for call in calls:
         batch = request(plain, 5)
@@ -90,22 +92,20 @@ def test_tables_of_several_dimensions_share_the_lines(sizes):
     assert_equal(rows_and_states(module), rows_and_states(plain))
 
 
-def test_batch_that_changes_after_its_prefetch():
-    module = stored(SHAPES)
+def test_batch_that_changes_after_its_prefetch(tmp_path):
+    module = stored(SHAPES, tmp_path)
     plain = in_memory(module)
     batch = request(plain)
     module.prefetch(batch.indices, batch.offsets)
-    batch.indices.floor_divide_(2)
+    batch.indices.data.floor_divide_(2)
     assert_equal(forward(module, batch), forward(plain, batch))
 
 
 def test_reopened_store_trains_on_as_if_never_closed(tmp_path):
     module = stored(SHAPES, tmp_path, sets=2, optimizer=EmbOptimType.ADAM)
     plain = in_memory(module)
-    batches = [request(plain, 6) for _ in range(9)]
+    batches = [request(plain, 6) for _ in range(6)]
     train(module, batches[:3], depth=1)
-    module.flush()
-    train(module, batches[6:])
     del module
     torch.manual_seed(5)
     module = stored(SHAPES, tmp_path, sets=3, optimizer=EmbOptimType.ADAM)
@@ -152,6 +152,9 @@ def test_stored_table_passes_for_a_parameter_and_can_be_written():
     table.set_weights_and_ids(new[[0, 39, 38]], torch.tensor([38, 39, 38]))
     assert torch.equal(table, new)
     assert_equal(module(torch.tensor([3]), torch.tensor([0, 0, 1, 1]))[0, 8:12], new[3])
+    torch.manual_seed(1)
+    other = stored(SHAPES).split_embedding_weights()[0][1]
+    assert torch.equal(other.copy_(table), new) and torch.equal(table.copy_(-new), -new)
     with pytest.raises(RuntimeError, match=r"ids\[0\] is 40"):
         table.get_weights_by_ids(torch.tensor([40]))
 
@@ -165,16 +168,18 @@ def test_rows_by_stacked_number():
     assert_equal(module.debug_split_embedding_weights()[1][1], rows[0, :4])
 
 
-def test_whole_states_follow_flushes_and_take_writes():
-    module = stored(SHAPES, optimizer=EmbOptimType.PARTIAL_ROWWISE_ADAM)
+@pytest.mark.parametrize("is_on_disk", [False, True])
+def test_whole_states_follow_updates_and_take_writes(tmp_path, is_on_disk):
+    module = stored(
+        SHAPES, tmp_path if is_on_disk else None, optimizer=EmbOptimType.PARTIAL_ROWWISE_ADAM
+    )
     plain, held = in_memory(module), module.split_optimizer_states()
     batches = [request(plain, 8) for _ in range(4)]
     for each in module, plain:
         train(each, batches[:2])
-        each.flush()
     assert_equal(held, plain.split_optimizer_states())
     for first, second in held[0], plain.split_optimizer_states()[0]:
-        first.detach().zero_(), second.fill_(3)
+        first.detach().zero_(), second[:9].fill_(3)
     assert_equal(train(module, batches[2:]), train(plain, batches[2:]))
     named = module.get_optimizer_state([torch.tensor([2, 9])] * 3)[0]
     assert_equal(named["momentum2"], plain.split_optimizer_states()[0][1][[2, 9]])

@@ -1,6 +1,7 @@
 """Ctrl-C, forks and other threads leave every table at a whole step, and usable."""
 
 import copy
+import linecache
 import multiprocessing
 import os
 import sys
@@ -32,7 +33,9 @@ def is_interrupted(call, line):
     lines, folder = count(), fbgemm_gpu.__path__[0]
 
     def trace(frame, event, _):
-        if event == "line" and next(lines) == line:
+        # A tracer can come between a block's end and its `__exit__`, but no signal can.
+        text = linecache.getline(frame.f_code.co_filename, frame.f_lineno).lstrip()
+        if event == "line" and not text.startswith(("with ", "try:")) and next(lines) == line:
             raise KeyboardInterrupt
         return trace if frame.f_code.co_filename.startswith(folder) else None
 

@@ -3,10 +3,10 @@
 #include <utility>
 
 #include "embedding/layout.h"
+#include "embedding/table_lock.h"
 #include "fbgemm_cpu/error.h"
 #include "fbgemm_cpu/rowmap.h"
 #include "fbgemm_cpu/runtime.h"
-#include "rowmap/map_lock.h"
 
 namespace fbgemm_cpu {
 
@@ -65,7 +65,7 @@ GrowingTable::~GrowingTable() = default;
 void GrowingTable::apply(const Delta& delta) {
   require(delta.tables.size() == 1, "the delta has ", delta.tables.size(), " tables, not 1");
   delta.require_layout(0, state_->feature);
-  const MapLock lock(&state_->counts, MapLock::writer);
+  const TableLock lock(&state_->counts, TableLock::writer);
   delta.require_follows(state_->position);
   const Delta::Table& table = delta.tables[0];
   state_->map.write({delta.is_whole(),
@@ -92,12 +92,12 @@ std::span<const uint8_t> GrowingTable::locate(Integers ids, int32_t* slots) cons
 const Feature& GrowingTable::feature() const { return state_->feature; }
 
 int64_t GrowingTable::rows() const {
-  const MapLock lock(&state_->counts, MapLock::reader);
+  const TableLock lock(&state_->counts, TableLock::reader);
   return state_->counts.rows;
 }
 
 Delta::Position GrowingTable::position() const {
-  const MapLock lock(&state_->counts, MapLock::reader);
+  const TableLock lock(&state_->counts, TableLock::reader);
   return state_->position;
 }
 

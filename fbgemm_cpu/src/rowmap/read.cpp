@@ -3,9 +3,9 @@
 #include <atomic>
 #include <cstring>
 
+#include "embedding/table_lock.h"
 #include "fbgemm_cpu/error.h"
 #include "rowmap/index.h"
-#include "rowmap/map_lock.h"
 #include "runtime/parallel.h"
 #include "runtime/scratch.h"
 
@@ -86,6 +86,7 @@ int64_t RowMap::find(Integers ids, int32_t* slots, int64_t time, bool counts) co
   require(time >= 0 || !counts, "rows are counted only with a time");
   const RowIndex index = index_of(arrays_);
   if (time < 0) return find_in_blocks(index, ids, slots, [](auto...) {});
+  const TableLock lock(&counts_, TableLock::writer);  // a fork waits for it
   const Scratch<int32_t> due(ids.size);
   if (!counts) {
     return find_in_blocks(index, ids, slots, [&](int64_t, int64_t first, int64_t count) {
@@ -125,7 +126,7 @@ void RowMap::list_absent(const int32_t* slots, std::span<int64_t> positions) {
 }
 
 void RowMap::read(Integers ids, int64_t* usage, uint8_t* records, int64_t record_bytes) const {
-  const MapLock lock(&counts_, MapLock::reader);
+  const TableLock lock(&counts_, TableLock::reader);
   const RowIndex index = index_of(arrays_);
   const Scratch<int32_t> slots(ids.size);
   require_record_bytes(record_bytes);
@@ -147,7 +148,7 @@ void RowMap::read(Integers ids, int64_t* usage, uint8_t* records, int64_t record
 }
 
 void RowMap::lookup(const Batch& batch, FloatArray output) const {
-  const MapLock lock(&counts_, MapLock::reader);
+  const TableLock lock(&counts_, TableLock::reader);
   const RowIndex index = index_of(arrays_);
   require(arrays_.size() > 2, "the map has no plane of rows");
   const Scratch<Feature> features(batch.features.size());

@@ -7,9 +7,9 @@
 #include <unistd.h>
 #endif
 
+#include "embedding/table_lock.h"
 #include "fbgemm_cpu/error.h"
 #include "rowmap/index.h"
-#include "rowmap/map_lock.h"
 #include "runtime/scratch.h"
 
 namespace fbgemm_cpu {
@@ -124,7 +124,7 @@ void move_bytes(std::span<uint8_t> from, std::span<uint8_t> to) {
 }
 
 void RowMap::write(const Change& change) {
-  const MapLock lock(&counts_, MapLock::writer);
+  const TableLock lock(&counts_, TableLock::writer);
   const auto ids = change.ids;
   const int64_t capacity = index_of(arrays_).capacity;
   require(0 <= counts_.rows && counts_.rows <= counts_.last_slot && counts_.last_slot < capacity &&

@@ -43,7 +43,8 @@ class CachedServing(QuantizedTables):
     """A scripted, traced or compiled module reads its tables directly."""
 
     cache_load_factor: float
-    _IS_SERVED, _PARTS = True, ("_cache",)
+    _IS_SERVED = True
+    _PARTS: tuple[str, ...] = ("_cache",)
 
     # The cache is made on first use. These are views or copies of what it holds.
     lxu_cache_state = derived(lambda m: m._made("state"))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fbgemm_gpu._compat import placement
+from fbgemm_gpu._compat.inference import deltas
 from fbgemm_gpu._compat.inference import remapping as _remapping
 from fbgemm_gpu._compat.inference.cached import CachedServing
 from fbgemm_gpu._compat.inference.rows import unpadded_row_size_in_bytes
@@ -332,6 +333,13 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(CachedServing):
                 tables, rows, data, strides, self._rows_of
             )
         self._write_rows(tables, rows, data)
+
+    def apply_delta(self, data: bytes) -> None:
+        """Applies what `nn.DeltaStream.export` gave. A lookup on another thread sees all or none.
+
+        One that is damaged, out of order or of another layout raises, and changes nothing.
+        """
+        deltas.apply_delta(self, data)
 
     def _rows_of(self, tables: Tensor, indices: Tensor) -> Tensor:
         """The stored row of each index of a table, or -1."""

@@ -1,6 +1,5 @@
 """Key-value tables as whole tensors, which TorchRec keeps, saves and loads into."""
 
-import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,7 +17,7 @@ class DenseCopy:
                 # NumPy's zeros take memory only where they are written.
                 tables._set_weights(torch.from_numpy(np.zeros(tables._size, np.uint8)))
             tables.initialize_weights()
-        self.tables, self._first_ids, self.lock = tables, first_ids, threading.RLock()
+        self.tables, self._first_ids = tables, first_ids
         self._version = tables._own_weights()._version
 
     def _parts(self, ids: Tensor) -> Iterator[tuple[Tensor, int, Tensor]]:

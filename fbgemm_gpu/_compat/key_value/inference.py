@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fbgemm_gpu._compat import placement
 from fbgemm_gpu._compat.inference.module import IntNBitTableBatchedEmbeddingBagsCodegen
-from fbgemm_gpu._compat.key_value.rows import LARGEST_TABLES, KeyValueRows, places_of
+from fbgemm_gpu._compat.key_value.rows import LARGEST_TABLES, KeyValueRows
 from fbgemm_gpu._compat.options.cache import CacheAlgorithm
 from fbgemm_gpu._compat.options.embedding import (
     DEFAULT_SCALE_BIAS_SIZE_IN_BYTES,
@@ -20,16 +20,24 @@ from fbgemm_gpu._compat.options.embedding import (
 from fbgemm_gpu._compat.options.formats import SparseType
 from fbgemm_gpu._core.errors import ensure, member_of
 from fbgemm_gpu._core.tables import Tables
-from fbgemm_gpu.ops.tbe._layout import Feature, RowFormat, as_layout
+from fbgemm_gpu._storage.delta import Delta
 
 _FILLED_AT_ONCE = 1 << 16
 
 
-class KVEmbeddingInference(KeyValueRows):
-    """Quantized tables in a hash map, which cost only the rows written. Any other row is zero.
+def _is_traced() -> bool:
+    return (
+        False
+        if torch.jit.is_scripting()
+        else torch.jit.is_tracing() or torch.compiler.is_compiling()
+    )
 
-    The arguments are those of `IntNBitTableBatchedEmbeddingBagsCodegen`. One thread may update or
-    evict while others look up.
+
+class KVEmbeddingInference(KeyValueRows):
+    """Quantized tables in a row map, which cost only the rows written. Any other row is zero.
+
+    The arguments are those of `IntNBitTableBatchedEmbeddingBagsCodegen`. Threads may update and
+    evict while others look up, and a lookup sees all of an update or none.
     """
 
     def __init__(
@@ -90,10 +98,8 @@ class KVEmbeddingInference(KeyValueRows):
         self.embedding_specs, self.embedding_cache_mode = embedding_specs, embedding_cache_mode
         self.table_sharding_offset = [0] * len(tables.rows)
         self._first_ids = list(accumulate(tables.rows, initial=0))
-        spans = zip(tables.row_offsets, tables.by_feature(tables.rows), strict=False)
-        self._stacked = [[0, first, rows] for first, rows in spans]
-        self._stride = stride = max(feature.stride for feature in self._features())
-        self._as_bytes = as_layout([Feature(0, 0, 0, stride, stride, RowFormat.FP8)])
+        self._stride = max(feature.stride for feature in self._features())
+        self._position = [0, 0]
         self._start()
         if weight_lists:
             self.assign_embedding_weights(weight_lists)
@@ -103,26 +109,49 @@ class KVEmbeddingInference(KeyValueRows):
     ) -> Tensor:
         if not torch.jit.is_scripting():
             self._adopt_edits()
-        held, places, layout = self._held, indices, self._layout.clone()
-        rows = held[3].view(-1)
+        factors, device = per_sample_weights, indices.device
         if self.weights_offsets.is_meta:
-            rows = rows.to(indices.device)
-        else:
-            ids, offsets = self._ids_of(indices, offsets)
-            places = places_of(ids, held[0])
-        layout[:, 2], layout[:, 4] = held[3].size(0), self._stride  # rows and stride
-        return self._lookup(rows, layout, places, offsets, per_sample_weights, 3)  # checked
+            rows = torch.empty([0], dtype=torch.uint8, device=device)
+            return self._lookup(rows, self._layout, indices, offsets, factors, 3)
+        ids, offsets = self._ids_of(indices, offsets)
+        if self.output_dtype in [2, 3]:  # the base makes integer outputs, from a copy of the rows
+            rows = torch.ops.fbgemm._rowmap_read(self._map, ids, self._stride)[1].to(device)
+            layout, places = self._layout.clone(), torch.arange(ids.size(0), device=device)
+            layout[:, 2], layout[:, 4] = ids.size(0), self._stride  # rows and stride
+            return self._lookup(rows.view(-1), layout, places, offsets.to(device), factors, 3)
+        factors = None if factors is None else factors.cpu()
+        output = torch.ops.fbgemm._rowmap_lookup(
+            self._map,
+            self._layout,
+            ids,
+            offsets,
+            factors,
+            self.pooling_mode,
+            self._width,
+            self.output_dtype,
+        )
+        return output if indices.is_cpu else output.to(device)
 
     def _ids_of(self, indices: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
-        features = torch.tensor(self._stacked, device=torch.device("cpu"))
-        heights, mode = features[:, 2].to(indices.device), self.bounds_check_mode_int
+        """The ids, and the offsets as repaired, on the CPU."""
+        features = self._stacked.clone()
+        features.select(1, 0).fill_((offsets.numel() - 1) // features.size(0))
+        mode = self.bounds_check_mode_int
+        if indices.is_cpu and mode not in [1, 5] and not _is_traced():  # WARNING keeps a count
+            ids, is_sound = torch.ops.fbgemm._stacked_ids(features, indices, offsets, -1)
+            if bool(is_sound):
+                return ids, offsets
         # The check repairs in place, and the caller's tensors are not ours to change.
-        indices, offsets = indices.clone(), offsets.clone()
+        indices, offsets, heights = (
+            indices.clone(),
+            offsets.clone(),
+            features[:, 2].to(indices.device),
+        )
         torch.ops.fbgemm.bounds_check_indices(
             heights, indices, offsets, 0 if mode == 3 else mode, self.bounds_check_warning
         )  # NONE raises, as FATAL does
-        features[:, 0] = (offsets.numel() - 1) // features.size(0)
-        return torch.ops.fbgemm._stacked_ids(features, indices, offsets, -1)[0], offsets
+        offsets = offsets.cpu()
+        return torch.ops.fbgemm._stacked_ids(features, indices.cpu(), offsets, -1)[0], offsets
 
     @torch.jit.export
     def init_tbe_config(self, table_sharding_offset: list[int]) -> None:
@@ -150,17 +179,23 @@ class KVEmbeddingInference(KeyValueRows):
         stride, size, count = self._extents[table][2], self._extents[table][3], rows.size(0)
         if count == 0:
             new = torch.empty([0, size], dtype=torch.uint8)
-        # Rows that were padded for a GPU are welcome on any device.
-        widths = [size, stride, (size + 7) // 8 * 8, (size + 15) // 16 * 16]
-        is_matrix = new.dtype == torch.uint8 and new.dim() == 2
-        if not (is_matrix and new.size(0) == count and new.size(1) in widths):
+        if not (new.dtype == torch.uint8 and new.dim() == 2 and new.size(0) == count):
             raise ValueError(
                 f"the new rows of table {table} must be uint8 of shape {[count, stride]}, not of "
                 f"shape {list(new.shape)} with {new.element_size()} bytes an element"
             )
-        padded = self._held[3].new_zeros([count, self._stride])
-        padded[:, :size] = new[:, :size]
-        return (rows - first + self._first_ids[table]).to(padded.device), padded
+        # Rows that were padded for a GPU are welcome, but a longer row may be of another layout.
+        width = new.size(1)
+        is_padded = width in [(size + 7) // 8 * 8, (size + 15) // 16 * 16]
+        if width != size and width != stride and not (is_padded and not bool(new[:, size:].any())):
+            is_fused = width == size + 4 and self._extents[table][4] == 4
+            guess = ", as with an FP32 scale and bias at their end" if is_fused else ""
+            raise ValueError(
+                f"the new rows have {width} bytes{guess}, but those of table {table} have "
+                f"{self._layouts[table]}"
+            )
+        padded = torch.nn.functional.pad(new[:, :size].cpu(), [0, self._stride - size])
+        return (rows - first + self._first_ids[table]).cpu(), padded
 
     @torch.jit.export
     def embedding_inplace_update_per_table(
@@ -185,7 +220,8 @@ class KVEmbeddingInference(KeyValueRows):
         counts = [len(update_table_indices), len(update_row_indices), len(update_weights)]
         if min(counts) != max(counts):
             raise ValueError(f"the lists of tables, rows and weights have lengths {counts}")
-        ids, rows = [self._held[1][:0]], [self._held[3][:0]]
+        ids = [torch.empty([0], dtype=torch.int64, device=torch.device("cpu"))]
+        rows = [ids[0].new_empty([0, self._stride], dtype=torch.uint8)]
         for i, table in enumerate(update_table_indices):
             numbers = torch.tensor(update_row_indices[i], dtype=torch.int64)
             update = self._checked_update(table, numbers, update_weights[i])
@@ -197,15 +233,44 @@ class KVEmbeddingInference(KeyValueRows):
         self, update_table_indices: list[int], update_row_indices: list[int], update_weights: Tensor
     ) -> None:
         """The same from one table and index for each row, with the padded rows end to end."""
-        strides = {table: extent[2] for table, extent in enumerate(self._extents)}
-        tables = [int(table) for table in update_table_indices]
-        sizes = [strides.get(table, 0) for table in tables]
-        ensure(
-            sum(sizes) == update_weights.numel(),
-            f"the rows of those tables have {sum(sizes)} bytes, not {update_weights.numel()}",
+        tables, rows = (
+            torch.as_tensor(own, dtype=torch.int64).cpu()
+            for own in (update_table_indices, update_row_indices)
         )
-        rows = [row[None] for row in update_weights.flatten().split(sizes)]
-        self.embedding_inplace_update(tables, [[int(row)] for row in update_row_indices], rows)
+        known, data = len(self._extents), update_weights.flatten().cpu()
+        ensure(tables.shape == rows.shape, f"there are {len(tables)} tables for {len(rows)} rows")
+        ensure(((tables >= 0) & (tables < known)).all(), f"a table is outside [0, {known})")
+        sizes = self._table_layout[tables, 4]
+        ensure(
+            sizes.sum() == len(data),
+            f"the rows of those tables have {int(sizes.sum())} bytes, not {len(data)}",
+        )
+        (tables, order), starts = tables.sort(stable=True), sizes.cumsum(0) - sizes
+        named, counts = (own.tolist() for own in tables.unique_consecutive(return_counts=True))
+        updates = [
+            self._checked_update(
+                table, rows[own], data.unfold(0, self._extents[table][2], 1)[starts[own]]
+            )
+            for table, own in zip(named, order.split(counts), strict=False)
+        ]
+        if updates:
+            ids, new = map(torch.cat, zip(*updates, strict=True))
+            self._put(ids, new, None)
+
+    def apply_delta(self, data: bytes) -> None:
+        """Applies what `nn.DeltaStream.export` gave: all of it, or on error none."""
+        delta = Delta.from_bytes(data)
+        with self._writing:
+            delta.require_fits(self._features(), self._position)
+            parts = []
+            for number, table in enumerate(delta.tables):
+                blanks = table.rows.new_zeros(1, table.layout.stride).expand(len(table.removed), -1)
+                removed = self._checked_update(number, table.removed, blanks)[0]
+                parts.append((*self._checked_update(number, table.ids, table.rows), removed))
+            ids, rows, removed = map(torch.cat, zip(*parts, strict=True))
+            now = ids.new_tensor([torch.ops.fbgemm._seconds_now()])
+            self._change(ids, now, rows, removed, delta.since == 0)
+            self._position = [delta.stream, delta.until]
 
     @torch.jit.export
     def embedding_wait_evict_completion(self) -> None:

@@ -1,5 +1,6 @@
-"""The hash map of the key-value inference module, and the ways in which it is shown and saved."""
+"""The row map of the key-value inference module, and the ways in which it is shown and saved."""
 
+import time
 from itertools import pairwise
 from typing import Any
 
@@ -9,99 +10,102 @@ from torch import Tensor
 from fbgemm_gpu._compat.inference.module import IntNBitTableBatchedEmbeddingBagsCodegen
 from fbgemm_gpu._compat.key_value.dense_copy import DenseCopy
 from fbgemm_gpu._core.errors import ensure
+from fbgemm_gpu._core.locks import ForkSafeLock
+from fbgemm_gpu._core.saving import resizable
+from fbgemm_gpu._storage.delta import layout_text
+from fbgemm_gpu._storage.rowmap import RowMap, empty_map
 
 LARGEST_TABLES = 1 << 40  # in bytes, of those that are ever made whole
 _SAVED = ("kv_ids", "kv_times", "kv_rows")
 
 
-def _whole(values: Tensor) -> Tensor:
-    return torch.tensor([0, values.size(0)], device=values.device)
-
-
-def places_of(ids: Tensor, slots: Tensor) -> Tensor:
-    return torch.ops.fbgemm.pruned_hashmap_lookup(ids, _whole(ids), slots, _whole(slots))
-
-
-def _enter(ids: Tensor, first_place: int, slots: Tensor) -> None:
-    places = torch.arange(first_place, first_place + ids.size(0), device=ids.device)
-    torch.ops.fbgemm.pruned_hashmap_insert(ids, places, _whole(ids), slots, _whole(slots))
-
-
-def _holding(ids: Tensor, times: Tensor, rows: Tensor, room: int) -> list[Tensor]:
-    """A hash table of places, and copies of the three, all with room for that many rows."""
-    held = [torch.full([2 * room, 2], -1, dtype=torch.int64, device=ids.device)]
-    _enter(ids, 0, held[0])
-    for values in [ids, times, rows]:
-        shape = list(values.shape)
-        shape[0] = room
-        held.append(values.new_empty(shape))
-        held[-1][: values.size(0)] = values
-    return held
-
-
 class KeyValueRows(IntNBitTableBatchedEmbeddingBagsCodegen):
-    """A row's id is its place among the stacked tables. Every row is as long as the longest."""
+    """A row's id is its place among the stacked tables, and its usage the time of its last write.
 
-    # What `_holding` returns. It is replaced whole, so that a lookup sees one state or the other.
-    _held: list[Tensor]
-    _count: int
+    Every row is as long as the longest. The map is on the CPU, whatever the module's device.
+    """
+
+    __jit_ignored_attributes__ = ("_writing",)
+    _PARTS = (
+        *IntNBitTableBatchedEmbeddingBagsCodegen._PARTS,
+        "_map",
+        "_copy",
+        "_writing",
+        "_layouts",
+        "_stacked",
+    )
+    _map: list[Tensor]
     _stride: int
     _first_ids: list[int]
-    _as_bytes: Tensor  # a layout of the rows as one table
+    _position: list[int]  # the stream and the mark of the last delta
 
     def _has_a_row_for_each_id(self) -> bool:
         return False
 
     def _start(self) -> None:
         self._copy: Any = None  # a DenseCopy, once a user has asked for whole tables
-        self._clear()
-
-    def _clear(self) -> None:
-        # Meta tensors could not be hashed, and an empty map takes no room elsewhere.
-        device = "cpu" if self.current_device.type == "meta" else self.current_device
-        ids = torch.empty(0, dtype=torch.int64, device=device)
-        self._keep(ids, ids, ids.new_empty(0, self._stride, dtype=torch.uint8))
-
-    def _keep(self, ids: Tensor, times: Tensor, rows: Tensor) -> None:
-        self._held = _holding(ids, times, rows, ids.size(0) + 1)
-        self._count = ids.size(0)
-
-    def _put(self, ids: Tensor, new_rows: Tensor, time: int | None) -> None:
-        if not torch.jit.is_scripting():
-            self._adopt_edits()
-        self._write(ids, new_rows, time)
-        if not torch.jit.is_scripting():
-            self._show(ids)
-
-    def _write(self, ids: Tensor, new_rows: Tensor, time: int | None) -> None:
-        held, count = self._held, self._count
-        places = places_of(ids, held[0])
-        added, ranks = torch.unique(ids[places < 0], return_inverse=True)
-        places[places < 0] = ranks + count
-        end = count + added.size(0)
-        if end > held[1].size(0):
-            room = max(end, count * 3 // 2)
-            held = _holding(held[1][:count], held[2][:count], held[3][:count], room)
-        layout = self._as_bytes.cpu().clone()
-        layout[:, 2] = held[3].size(0)
-        torch.ops.fbgemm._tbe_write_rows(
-            held[3].view(-1), layout, torch.zeros_like(places), places, new_rows.view(-1)
+        self._writing = ForkSafeLock()  # lookups do not take it: the map has a lock of its own
+        self._layouts = [layout_text(feature) for feature in self._features()]
+        self._map = empty_map([self._stride])
+        spans = self._tables.by_feature(list(pairwise(self._first_ids)))
+        self._stacked = torch.tensor(
+            [[0, first, end - first] for first, end in spans], device="cpu"
         )
-        held[1][count:end] = added
-        held[2].index_fill_(0, places, torch.ops.fbgemm._seconds_now() if time is None else time)
-        _enter(added, count, held[0])  # last, so that no lookup finds a row before it is there
-        self._held, self._count = held, end
+
+    def _change(
+        self, ids: Tensor, times: Tensor, rows: Tensor, removed: Tensor, clears: bool
+    ) -> None:
+        if torch.jit.is_scripting():
+            torch.ops.fbgemm._rowmap_write(self._map, ids, times, rows, removed, clears, 0)
+        else:
+            self._change_and_show(ids, times, rows, removed, clears)
+
+    @torch.jit.unused
+    def _change_and_show(
+        self, ids: Tensor, times: Tensor, rows: Tensor, removed: Tensor, clears: bool
+    ) -> None:
+        with self._writing:
+            self._adopt_edits()
+            gone = self._listed()[0] if clears and self._copy else removed
+            RowMap(self._map).write(ids, times, rows, removed, clears)
+            self._position = [0, 0] if clears else self._position
+            if self._copy is not None:
+                self._show(torch.cat([gone, ids]))
+
+    def _put(self, ids: Tensor, rows: Tensor, when: int | None) -> None:
+        now = torch.ops.fbgemm._seconds_now() if when is None else when
+        self._change(ids, ids.new_full([1], now), rows, ids[:0], False)
+
+    def _listed(self) -> tuple[Tensor, Tensor]:
+        """The ids, and their times."""
+        headers = self._map[2][: int(self._map[0][1]) + 1]
+        headers = headers[headers[:, 1] != headers[0, 1]]  # slot 0 is free
+        return headers[:, 0].contiguous(), headers[:, 1].contiguous()
+
+    def _evict(self, before: int) -> None:
+        ids, times = self._listed()
+        rows = torch.empty([0, 0], dtype=torch.uint8, device=ids.device)
+        self._change(ids[:0], ids[:0], rows, ids[times < before], False)
+
+    @torch.jit.unused
+    def _evict_alone(self, before: int) -> None:
+        with self._writing:
+            self._adopt_edits()
+            self._evict(before)
 
     @torch.jit.export
     def embedding_trigger_evict(self, inplace_update_ts_sec: int) -> None:
         """Drops the rows that were last written before that time."""
-        if not torch.jit.is_scripting():
-            self._adopt_edits()
-        ids, times, rows = [values[: self._count] for values in self._held[1:]]
-        kept = times >= inplace_update_ts_sec
-        self._keep(ids[kept], times[kept], rows[kept])
-        if not torch.jit.is_scripting():
-            self._show(ids[~kept])
+        if torch.jit.is_scripting():
+            self._evict(inplace_update_ts_sec)
+        else:
+            self._evict_alone(inplace_update_ts_sec)
+
+    def _contents(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Copies of the ids, their times and their rows."""
+        with self._writing:
+            ids, times = self._listed()
+            return ids, times, RowMap(self._map).read(ids, self._stride)[1]
 
     def _dense(self, heights: list[int]) -> IntNBitTableBatchedEmbeddingBagsCodegen:
         """Plain tables in these formats."""
@@ -127,7 +131,7 @@ class KeyValueRows(IntNBitTableBatchedEmbeddingBagsCodegen):
 
         Tables that are too large for a tensor show as read-only zeros, for as long as they are.
         """
-        heights, ids = self._heights(), self._held[1][: self._count]
+        heights, ids = self._heights(), self._listed()[0]
         if self._copy is None:
             try:
                 if self._first_ids[-1] * self._stride >= LARGEST_TABLES:
@@ -150,17 +154,18 @@ class KeyValueRows(IntNBitTableBatchedEmbeddingBagsCodegen):
     def _show(self, ids: Tensor) -> None:
         """Brings those rows of the copy up to date."""
         if self._copy is not None and len(ids):
-            ids, held = ids.unique(), self._held
-            places = places_of(ids, held[0])
-            self._copy.follow(ids, held[3][places] * (places >= 0)[:, None])
+            ids, device = ids.unique(), self.current_device
+            rows = RowMap(self._map).read(ids, self._stride)[1]
+            self._copy.follow(ids.to(device), rows.to(device))
 
     @torch.jit.unused
     def _adopt_edits(self) -> None:
         if (copy := self._copy) is not None and copy.is_edited:
-            with copy.lock:
-                held = self._held[1][: self._count], self._held[3][: self._count]
-                for ids, rows in copy.user_edits(*held) if copy.is_edited else ():
-                    self._write(ids, rows, None)
+            with self._writing:
+                if copy.is_edited:
+                    held = (own.to(copy.tables.current_device) for own in self._contents()[::2])
+                    for ids, rows in copy.user_edits(*held):
+                        RowMap(self._map).write(ids.cpu(), int(time.time()), rows.cpu())
 
     def __prepare_scriptable__(self) -> "KeyValueRows":
         self._adopt_edits()
@@ -168,26 +173,33 @@ class KeyValueRows(IntNBitTableBatchedEmbeddingBagsCodegen):
 
     def __getstate__(self) -> dict[str, Any]:
         self._adopt_edits()
-        return super().__getstate__() | {"_copy": None}
+        return super().__getstate__() | {"_saved": self._contents()}
+
+    def _upgraded(self, state: dict[str, Any]) -> dict[str, Any]:
+        state = super()._upgraded(state)
+        if "_held" not in state:
+            return state
+        saved = [values[: state["_count"]] for values in state["_held"][1:]]
+        kept = {k: v for k, v in state.items() if k not in ("_held", "_count", "_as_bytes")}
+        return kept | {"_saved": saved, "_position": [0, 0]}
 
     def _restore_derived(self, was_meta: bool) -> None:
         super()._restore_derived(was_meta)
-        if "_held" not in vars(self):
-            return  # the base is still being made
-        if self._copy is not None and self._copy.tables.current_device != self.current_device:
+        if saved := vars(self).pop("_saved", None):
+            self._start()
+            RowMap(self._map).write(*(tensor.cpu() for tensor in saved))
+        elif (
+            copy := vars(self).get("_copy")
+        ) and copy.tables.current_device != self.current_device:
             self._adopt_edits()
             self._copy = None
-        if self.current_device.type == "meta":
-            self._clear()
-        else:
-            self._held = [tensor.to(self.current_device) for tensor in self._held]
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         self._adopt_edits()
         super()._save_to_state_dict(destination, prefix, keep_vars)
         destination[prefix + "kv_first_ids"] = torch.tensor(self._first_ids, device="cpu")
-        for name, values in zip(_SAVED, self._held[1:], strict=True):
-            destination[prefix + name] = values[: self._count].clone()
+        for name, values in zip(_SAVED, self._contents(), strict=True):
+            destination[prefix + name] = resizable(values)
 
     def _saved_problem(self, firsts: Tensor, ids: Tensor, times: Tensor, rows: Tensor) -> str:
         if firsts.tolist() != self._first_ids:
@@ -208,13 +220,11 @@ class KeyValueRows(IntNBitTableBatchedEmbeddingBagsCodegen):
             return []
         if missing := [name for name in names if name not in stored]:
             return [f"the checkpoint lacks {', '.join(missing)}, so it holds no key-value rows"]
-        firsts, *saved = (stored.pop(name) for name in names)
+        firsts, *saved = (stored.pop(name).as_subclass(Tensor).cpu() for name in names)
         if problem := self._saved_problem(firsts, *saved):
             return [problem]
         problems = super()._prepare_to_load(stored, notes)
         if not problems:
-            self._adopt_edits()
-            old = self._held[1][: self._count]
-            self._keep(*(tensor.to(old.device) for tensor in saved))
-            self._show(torch.cat([old, self._held[1][: self._count]]))
+            ids, times, rows = saved
+            self._change(ids, times, rows, ids[:0], clears=True)
         return problems

@@ -1,48 +1,43 @@
 """Serves quantized tables that are larger than memory."""
 
-from functools import partial
 from itertools import accumulate
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fbgemm_gpu._compat.inference.module import IntNBitTableBatchedEmbeddingBagsCodegen
 from fbgemm_gpu._compat.options.embedding import EmbeddingLocation, PoolingMode
 from fbgemm_gpu._compat.options.formats import SparseType
 from fbgemm_gpu._compat.placement import check_fields
-from fbgemm_gpu._compat.ssd.pipeline import StoredModule, checked_sets
+from fbgemm_gpu._compat.ssd.pipeline import CacheCopies, checked_sets, close_with
 from fbgemm_gpu._compat.ssd.windows import RowDatabase, StoredTable, checked_ids, checked_rows
 from fbgemm_gpu._core.errors import ensure
 from fbgemm_gpu._core.locks import ForkSafeLock
+from fbgemm_gpu._pickling import published_in
 from fbgemm_gpu._storage import backends as _backends
-from fbgemm_gpu._storage.cached_store import CachedStore, Plane
-from fbgemm_gpu._storage.records import Field
+from fbgemm_gpu._storage.records import FirstValues, RecordLayout
 from fbgemm_gpu._storage.stacking import Stacking
-from fbgemm_gpu._storage.stores import Ids, Records
+from fbgemm_gpu._storage.stored import StoredRows
 from fbgemm_gpu.ops.tbe._bounds import UNCHECKED
-from fbgemm_gpu.ops.tbe._layout import CODE_BITS, as_layout
+from fbgemm_gpu.ops.tbe._layout import CODE_BITS
 
 _SCRATCH = "/tmp"
-_BYTES = Field(0, torch.uint8, False)
 
 
-def _zeros(size: int, ids: Ids) -> Records:
-    return np.zeros((len(ids), size), np.uint8)
-
-
-class SSDIntNBitTableBatchedEmbeddingBags(StoredModule):
+class SSDIntNBitTableBatchedEmbeddingBags(CacheCopies, nn.Module):
     """Quantized tables in RocksDB, served through a cache. A row that was never written is zero.
 
     Rows are as `IntNBitTableBatchedEmbeddingBagsCodegen` has them, padded to the longest. Threads
-    may look up and update at once. ``ssd_db.flush()`` makes the updates so far durable.
+    may look up and update at once. ``ssd_db.flush()`` and `close` make the updates durable.
 
     Args:
         embedding_specs: each table's (name, rows, dimension, format).
         cache_sets: the cache holds `cache_assoc` rows for each.
         ssd_storage_directory: where the store is. Under the default it is a temporary one.
     """
+
+    _rows: StoredRows
 
     def __init__(
         self,
@@ -105,20 +100,15 @@ class SSDIntNBitTableBatchedEmbeddingBags(StoredModule):
         self.total_D, self.max_D_cache = plain.total_D, max(f.stride for f in self._features)
         *firsts, self.total_hash_size = tables.row_offsets
         self._stacking = Stacking(firsts, tables.by_feature(tables.rows), -1, skip_pruned=True)
-        self._shape = checked_sets(cache_sets, cache_assoc), cache_assoc
+        self._cache_shape = checked_sets(cache_sets, cache_assoc), cache_assoc
         self._lock = ForkSafeLock()
-        self._lines = as_layout(tables.by_feature(self._features))
-        self._lines[:, 1], self._lines[:, 4] = 0, self.max_D_cache  # offset and stride
-        buffers = ssd_write_buffer_size, ssd_max_write_buffer_num
-        self._attach(
-            self._opened(
-                ssd_storage_directory, *buffers, ssd_l0_files_per_compact, ssd_rate_limit_mbps
-            )
-        )
+        self._by_feature = [own._replace(offset=0) for own in tables.by_feature(self._features)]
+        tuning = ssd_write_buffer_size, ssd_max_write_buffer_num, ssd_l0_files_per_compact
+        self._rows = self._opened(ssd_storage_directory, *tuning, ssd_rate_limit_mbps)
 
     def _opened(
-        self, directory: str, buffer: int, buffers: int, files: int, rate: int
-    ) -> CachedStore:
+        self, directory: Any, buffer: int, buffers: int, files: int, rate: int
+    ) -> StoredRows:
         tuning = _backends.checked_tuning(
             ssd_write_buffer_size=buffer,
             ssd_max_write_buffer_num=buffers,
@@ -135,23 +125,31 @@ class SSDIntNBitTableBatchedEmbeddingBags(StoredModule):
         store = _backends.open_on_disk(
             directory, name, size, tables, {}, tuning, directory == _SCRATCH
         )
-        return CachedStore(store, [Plane(0, size)], *self._shape, partial(_zeros, size))
+        layout, (sets, ways) = (
+            RecordLayout(size, {"weights": (torch.uint8, False)}),
+            self._cache_shape,
+        )
+        rows = StoredRows(store, layout, FirstValues(0, 0, 0, torch.uint8, size, size), sets * ways)
+        close_with(self, rows, lambda: None)
+        return rows
+
+    def close(self) -> None:
+        """Commits and releases the store, as the end of the module or the program does."""
+        self._rows.close()
+
+    def __getstate__(self) -> Any:
+        raise TypeError("a module with a store on disk cannot be pickled or copied: open it again")
 
     @property
     def ssd_db(self) -> RowDatabase:
-        """For filling the store: unlike `streaming_update`, not for use while threads look up."""
-        return RowDatabase(self._cache, _BYTES, self.total_hash_size, self.max_D_cache)
-
-    @property
-    def lxu_cache_weights(self) -> Tensor:
-        return self._cache.arrays[0][: self._cache.state.numel()]
+        return RowDatabase(self._rows, self.total_hash_size)
 
     def prefetch(self, indices: Tensor, offsets: Tensor) -> Tensor:
         """Starts to load a coming batch's rows. Returns their stacked row numbers."""
         ids = self._stacking.ids_of(indices.cpu(), offsets.cpu(), None, self._bounds[0])[0]
         with self._lock:
-            self._enqueue(ids)
-        return ids.to(indices.device, copy=True)
+            self._rows.prefetch(ids)
+        return ids.to(indices.device)
 
     def forward(
         self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None
@@ -159,11 +157,9 @@ class SSDIntNBitTableBatchedEmbeddingBags(StoredModule):
         """As `IntNBitTableBatchedEmbeddingBagsCodegen.forward`."""
         ids, offsets = self._stacking.ids_of(indices.cpu(), offsets.cpu(), None, *self._bounds)
         factors = None if per_sample_weights is None else per_sample_weights.cpu()
-        with self._lock:
-            lines, layout = self._take(ids).lines, self._lines.clone()
-            layout[:, 2] = self._cache.capacity  # rows
-            weights = self._cache.arrays[0].view(-1)
-            output = self._lookup(weights, layout, lines, offsets, factors, UNCHECKED)
+        with self._lock, self._rows.lock:
+            slots, rows = self._rows.peek(ids), self._rows.rows(self._by_feature)
+            output = self._lookup(rows.weights, rows.layout, slots, offsets, factors, UNCHECKED)
         return output.to(indices.device)
 
     def split_embedding_weights(
@@ -174,9 +170,8 @@ class SSDIntNBitTableBatchedEmbeddingBags(StoredModule):
         firsts = accumulate((f.rows for f in self._features), initial=0)
         for f, first in zip(self._features, firsts, strict=False):
             with self._lock:
-                table = StoredTable(
-                    self._cache, None, self._cache.create, _BYTES, first, f.rows, f.stride
-                )
+                field = self._rows.layout.fields["weights"]
+                table = StoredTable(self._rows, None, field, first, f.rows, f.stride)
                 rows = table.narrow(0, 0, f.rows)
             extra = f.scale_bias_bytes * (f.format in CODE_BITS)
             parts = rows[:, extra : f.row_bytes], rows[:, :extra] if extra else None
@@ -188,7 +183,7 @@ class SSDIntNBitTableBatchedEmbeddingBags(StoredModule):
         ids = checked_ids(indices, "indices", self.total_hash_size)
         rows = checked_rows(weights, "weights", len(ids), self.max_D_cache, torch.uint8)
         with self._lock:
-            self._cache.write(ids, rows)
+            self._rows.write(ids, rows)
 
     def load_snapshot(
         self,
@@ -205,10 +200,14 @@ class SSDIntNBitTableBatchedEmbeddingBags(StoredModule):
         ssd_uniform_init_lower: float = -0.01,
         ssd_uniform_init_upper: float = 0.01,
     ) -> None:
-        """Flushes this store and serves that of another directory. An error changes nothing."""
+        """Flushes this store and serves the one in another directory. An error changes nothing."""
         tuning: Any = ssd_max_write_buffer_num, ssd_l0_files_per_compact, ssd_rate_limit_mbps
         with self._lock:
-            self._cache.commit()
-            cache = self._opened(ssd_storage_directory, ssd_write_buffer_size, *tuning)
-            self.close()
-            self._attach(cache)
+            name = _backends.store_name(self.tbe_unique_id)
+            directory = _backends.directory_for(ssd_storage_directory, name, must_exist=True)
+            self._rows.commit()
+            old, self._rows = self._rows, self._opened(directory, ssd_write_buffer_size, *tuning)
+            old.close()
+
+
+published_in("fbgemm_gpu.tbe.ssd.inference", SSDIntNBitTableBatchedEmbeddingBags)

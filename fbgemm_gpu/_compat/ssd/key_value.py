@@ -13,14 +13,24 @@ from fbgemm_gpu._compat.options.optimizer_types import EmbOptimType, pad4
 from fbgemm_gpu._compat.options.storage import BackendType, EvictionPolicy, KVZCHParams
 from fbgemm_gpu._compat.ssd import eviction as _eviction
 from fbgemm_gpu._compat.ssd.training_state import Split, StoredTrainingState
+from fbgemm_gpu._compat.ssd.usage import Usage
 from fbgemm_gpu._compat.ssd.whole_rows import HEADER_BYTES, WholeRows, state_places
 from fbgemm_gpu._compat.ssd.windows import PartiallyMaterializedTensor, StoredTable
 from fbgemm_gpu._core.errors import ensure, member_of, whole_number
 from fbgemm_gpu._storage import backends as _backends
+from fbgemm_gpu._storage.stored import StoredRows
 from fbgemm_gpu._storage.stores import Ids
-from fbgemm_gpu._storage.usage import Usage
 
 _EVICTING: "weakref.WeakSet[KeyValueState]" = weakref.WeakSet()
+
+
+def _evictions() -> list[_eviction.Eviction]:
+    sources = [module._source for module in list(_EVICTING)]
+    return [
+        source.eviction
+        for source in sources
+        if source.eviction and (not isinstance(source.rows, StoredRows) or source.rows.is_open)
+    ]
 
 
 class Staged(NamedTuple):
@@ -45,7 +55,6 @@ class KeyValueState(StoredTrainingState):
     optimizer: EmbOptimType
     weights_precision: SparseType
     iter: Tensor
-    _usage: Usage | None = None
     _staged: list[Staged] | None = None
 
     def _check_key_value(self, params: KVZCHParams | None) -> None:
@@ -92,11 +101,17 @@ class KeyValueState(StoredTrainingState):
 
     def _start_key_value(self) -> None:
         if params := self.kv_zch_params:
-            policy = params.eviction_policy
-            self._usage = Usage(self._cache, self._records, self._is_scored)
-            parts = self._cache, self._usage, self._records, self._tables.dims
-            self._eviction = _eviction.Eviction(policy, *parts)
+            rows, source = self._rows, self._source
+            first_ids = [*(span.first for span in source.spans), self.total_hash_size]
+            source.usage = usage = Usage(rows, first_ids, self._is_scored)
+            parts = rows, usage, self._tables.dims, self.iter
+            source.eviction = _eviction.Eviction(params.eviction_policy, *parts)
+            source.lookups_make_rows = not params.embedding_cache_mode
             _EVICTING.add(self)
+
+    @property
+    def _usage(self) -> Usage | None:
+        return self._source.usage
 
     @property
     def _is_scored(self) -> bool:
@@ -113,27 +128,27 @@ class KeyValueState(StoredTrainingState):
         return self.kv_zch_params
 
     def may_trigger_eviction(self) -> None:
-        """Evicts if the policy's trigger says so. Each training step does this first."""
-        if self._usage:
-            self._eviction.run_if_due(int(self.iter))
+        """Does a step's share of any round of eviction that is due, as each training step does."""
+        if self._source.eviction:
+            self._source.eviction.advance()
 
     @staticmethod
     def trigger_evict_in_all_tbes() -> None:
-        """Evicts now, in each open module of this process whose policy has a trigger."""
-        for module in list(_EVICTING):
-            if module._close.alive:
-                module._eviction.run()
+        """Makes a whole round now, in each open module of this process that has a trigger."""
+        for eviction in _evictions():
+            eviction.run()
 
     @staticmethod
     def tbe_has_ongoing_eviction() -> bool:
-        """False: an eviction is over when its trigger returns."""
-        return False
+        """Takes each round that is under way a little further, and says if any still is."""
+        return sum(eviction.go_on() for eviction in _evictions()) > 0
 
     def set_free_mem_eviction_trigger_config(self, eviction_policy: EvictionPolicy) -> None:
         """Takes over the trigger of a policy that evicts by free memory, and ignores any other."""
         if eviction_policy.eviction_trigger_mode == _eviction.FREE_MEMORY:
-            self._params("set_free_mem_eviction_trigger_config")
-            policy = self._eviction.policy._replace(
+            params = self._params("set_free_mem_eviction_trigger_config")
+            assert self._source.eviction
+            policy = self._source.eviction.policy._replace(
                 **{
                     name: value
                     for name, value in eviction_policy._asdict().items()
@@ -141,11 +156,12 @@ class KeyValueState(StoredTrainingState):
                 }
             )
             _eviction.check_policy(policy, len(self._bases))
-            self._eviction.policy = policy
+            self._source.eviction.policy = policy
+            self.kv_zch_params = params._replace(eviction_policy=policy)
 
     def _whole_rows(self, number: int, table: StoredTable, is_loading: bool) -> WholeRows:
         params, dim = self._params("backend_return_whole_row"), self._tables.dims[number]
-        states = {name: self._records.fields[name] for name in self._optimizer.states}
+        states = {name: self._rows.layout.fields[name] for name in self._optimizer.states}
         parts, state_bytes = {0: table.field}, 0
         if not params.load_ckpt_without_opt:
             parts |= state_places(self.optimizer, table.field, states, dim)
@@ -163,11 +179,6 @@ class KeyValueState(StoredTrainingState):
         fields: Any = vars(table) | {"dim": width}
         return WholeRows(**fields, usage=self._usage, table_dim=dim, parts=parts)
 
-    def _existing(self, table: StoredTable) -> Ids:
-        return (
-            table.source.ids_between(table.first_id, table.first_id + table.rows) - table.first_id
-        )
-
     def _expected(self, number: int, table: StoredTable) -> Ids:
         """The rows that a loader has announced for a table that has none."""
         count, ids = self.local_weight_counts[number], self.global_id_per_rank[number]
@@ -181,7 +192,7 @@ class KeyValueState(StoredTrainingState):
 
     def _exported(self, number: int, table: StoredTable) -> tuple[Any, ...]:
         assert self._usage
-        rows = self._existing(table)
+        rows = table.existing()
         words = np.zeros(len(rows), np.int64)
         for part, records in replace(table, is_readable=True).records_of(rows):
             words[part] = self._usage.words_of(records)
@@ -211,7 +222,8 @@ class KeyValueState(StoredTrainingState):
         if not self._usage:
             return super().split_embedding_weights(no_snapshot, should_flush)
         tables: Any = self._staged
-        tables = tables or [self._exported(*view) for view in enumerate(self._views(no_snapshot))]
+        with self._rows.lock:
+            tables = tables or [self._exported(*own) for own in enumerate(self._views(no_snapshot))]
         weights, ids, buckets, metadata = ([table[i] for table in tables] for i in range(4))
         return weights, ids, buckets, metadata
 
@@ -224,13 +236,13 @@ class KeyValueState(StoredTrainingState):
         """For each table, each state: [rows] or [rows, dim].
 
         With a tensor of ids for each table, these are copies of those rows' states. Without, they
-        cover whole tables, each flush refreshes them, and writing to one replaces that state; but
+        cover whole tables, follow each update, and writing to one replaces that state; but
         key-value tables give copies, for the rows that exist.
         """
         if self._staged:
             return [table.states for table in self._staged]
         if self._usage and sorted_id_tensor is None:
-            sorted_id_tensor = [_column(self._existing(t) + t.base) for t in self._all()]
+            sorted_id_tensor = [_column(t.existing() + t.base) for t in self._all()]
         return super().split_optimizer_states(sorted_id_tensor, no_snapshot, should_flush)
 
     def _table_number(self, table_idx: int) -> int:
@@ -260,7 +272,7 @@ class KeyValueState(StoredTrainingState):
             names, dim = ("weights", *self._optimizer.states), self._tables.dims[number]
             weights, *states = (
                 torch.zeros(count, *[dim] * (not own.is_rowwise), dtype=own.dtype, device="cpu")
-                for own in map(self._records.fields.__getitem__, names)
+                for own in map(self._rows.layout.fields.__getitem__, names)
             )
             # Ids that the loader leaves unfilled must not pass for row 0.
             ids = _column(np.full(count, -1))
@@ -280,6 +292,6 @@ class KeyValueState(StoredTrainingState):
             table, words = self._table(number), own.metadata.numpy()[:, 0]
             for part, records in table.records_of(rows if words.any() else rows[:0]):
                 self._usage.restore(records, words[part])
-                self._cache.write(rows[part] + table.first_id, records)
+                self._rows.write(rows[part] + table.first_id, records)
         self._staged, self.local_weight_counts = None, [0] * len(self._bases)
         self.global_id_per_rank = [ids[:0] for ids in self.global_id_per_rank]

@@ -1,16 +1,18 @@
-"""What the stored modules share: batches are prefetched, and then taken in order."""
+"""What the stored modules share: the size of their cache, views of it, and their end."""
 
 import weakref
-from typing import Any
+from collections.abc import Callable
+from multiprocessing.util import Finalize
 
 import torch
 from torch import Tensor, nn
 
-from fbgemm_gpu._compat.options.embedding import MAX_PREFETCH_DEPTH
 from fbgemm_gpu._core.errors import ensure, whole_number
-from fbgemm_gpu._storage.cached_store import CachedStore, Placement
+from fbgemm_gpu._storage.mapped import MappedRows
+from fbgemm_gpu._storage.rowmap import times_of
+from fbgemm_gpu._storage.stored import StoredRows
 
-# The rows in one set of the cache.
+# The rows that each of `cache_sets` stands for.
 ASSOC = 32
 
 
@@ -20,52 +22,50 @@ def checked_sets(cache_sets: int, ways: int) -> int:
     return sets
 
 
-class StoredModule(nn.Module):
-    """Its cache and its kernels are on the CPU, wherever the inputs are."""
+def _close_for_good(rows: StoredRows, prepare: Callable[[], None]) -> None:
+    try:
+        if rows.is_open and rows.store.path.exists():  # its user may have deleted the directory
+            prepare()
+            rows.close()
+    finally:
+        rows.abandon()
 
-    def _attach(self, cache: CachedStore) -> None:
-        self._cache, self._close = cache, weakref.finalize(self, cache.close)
-        self._queue: list[Placement] = []
-        # When the last batch was placed that still awaits its backward pass.
-        self._training: list[int] = []
-        self.current_device = torch.device("cpu")
+
+def close_with(module: nn.Module, rows: StoredRows, prepare: Callable[[], None]) -> None:
+    # `Finalize` also runs as a worker of multiprocessing ends. At the end of a program it would
+    # come too late: PyTorch drops its operators in a `weakref.finalize`, which is older than this.
+    weakref.finalize(module, Finalize(module, _close_for_good, (rows, prepare), exitpriority=0))
+
+
+class CacheCopies:
+    """FBGEMM's tensors of the cache. They are copies: TorchRec's `purge` overwrites them."""
+
+    _rows: MappedRows
+    _cache_shape: tuple[int, int]
+    current_device = torch.device("cpu")
+
+    def _cached(self) -> tuple[Tensor, Tensor]:
+        sets, ways = self._cache_shape
+        with self._rows.lock:
+            return self._rows.map.listed(slice(sets * ways + 1))
+
+    def _by_set(self, values: Tensor, blank: int) -> Tensor:
+        sets, ways = self._cache_shape
+        return torch.nn.functional.pad(values, (0, sets * ways - len(values)), value=blank).view(
+            sets, ways
+        )
 
     @property
     def lxu_cache_state(self) -> Tensor:
-        return self._cache.state
+        return self._by_set(self._cached()[0], -1)
 
     @property
     def lru_state(self) -> Tensor:
-        return self._cache.stamps
+        return self._by_set(times_of(self._cached()[1]), 0)
 
     @property
-    def timesteps_prefetched(self) -> list[int]:
-        return [placement.time for placement in self._queue]
-
-    def _oldest_needed(self) -> int | None:
-        return min(self._training + self.timesteps_prefetched, default=None)
-
-    def _enqueue(self, ids: Tensor) -> None:
-        ensure(
-            len(self._queue) < MAX_PREFETCH_DEPTH,
-            f"{MAX_PREFETCH_DEPTH} batches are prefetched already: call forward for them",
-        )
-        self._queue.append(self._cache.place(ids, self._oldest_needed()))
-
-    def _take(self, ids: Tensor) -> Placement:
-        """The oldest prefetched batch. If that is not this one, time is lost but nothing else."""
-        self._training.clear()
-        placement = self._queue.pop(0) if self._queue else None
-        if placement is None or not (placement.ids is ids or placement.ids.equal(ids)):
-            placement = self._cache.place(ids, self._oldest_needed())
-        return self._cache.ready(placement, self._oldest_needed())
-
-    def close(self) -> None:
-        """Releases the store, as deleting the module does. What was not flushed is dropped."""
-        self._close()
-
-    def __getstate__(self) -> Any:
-        raise TypeError(
-            f"{type(self).__name__} holds an open store, and cannot be pickled or copied: flush "
-            "it, and open its directory again"
-        )
+    def lxu_cache_weights(self) -> Tensor:
+        layout, ids = self._rows.layout, self.lxu_cache_state.view(-1)
+        field = layout.fields["weights"]
+        with self._rows.lock:
+            return self._rows.map.read(ids, field.size(layout.dim))[1].view(field.dtype)

@@ -1,8 +1,9 @@
 """Trains tables that are larger than memory."""
 
+import json
 import uuid
-import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -21,21 +22,25 @@ from fbgemm_gpu._compat.options.storage import BackendType, KVZCHParams
 from fbgemm_gpu._compat.placement import FLOAT_OUTPUTS, bounds_mode, check_fields
 from fbgemm_gpu._compat.ssd.counters import parse_dram_kv_perf_stats
 from fbgemm_gpu._compat.ssd.key_value import KeyValueState
-from fbgemm_gpu._compat.ssd.pipeline import ASSOC, checked_sets
-from fbgemm_gpu._compat.ssd.step import Lines
+from fbgemm_gpu._compat.ssd.pipeline import ASSOC, checked_sets, close_with
+from fbgemm_gpu._compat.ssd.source import StackedSource
 from fbgemm_gpu._compat.ssd.windows import checked_rows
+from fbgemm_gpu._compat.training.options import frozen_flags
 from fbgemm_gpu._compat.variable_batch import BatchSizes, VBEMetadata, generate_vbe_metadata
 from fbgemm_gpu._core.compiled import Compiled
 from fbgemm_gpu._core.errors import ensure, finite_number, member_of
 from fbgemm_gpu._core.optimizer import RowOptimizer
+from fbgemm_gpu._core.rows import Held
 from fbgemm_gpu._core.step import Step, widened
 from fbgemm_gpu._core.tables import Tables
+from fbgemm_gpu._pickling import published_in
 from fbgemm_gpu._storage import backends as _backends
-from fbgemm_gpu._storage import usage as _usage
-from fbgemm_gpu._storage.cached_store import CachedStore, Placement
-from fbgemm_gpu._storage.records import FirstValues, RecordLayout
-from fbgemm_gpu._storage.stacking import Stacking
-from fbgemm_gpu._storage.stores import MemoryStore, Store
+from fbgemm_gpu._storage import saving
+from fbgemm_gpu._storage.mapped import MappedRows
+from fbgemm_gpu._storage.records import USAGE, FirstValues, RecordLayout
+from fbgemm_gpu._storage.rocksdb import RocksStore
+from fbgemm_gpu._storage.stored import StoredRows
+from fbgemm_gpu._storage.stores import Ids, distinct
 
 # These work on whole tables.
 _REFUSED = (
@@ -45,37 +50,41 @@ _REFUSED = (
 )
 
 
-def _progress(step: Tensor, rounding: Tensor) -> dict[str, Any]:
-    return {"step": int(step), "updates": int(rounding[1])}
+def _notes_of(rows: MappedRows, step: Tensor, rounding: Tensor) -> dict[str, Any]:
+    """What is saved beside the rows."""
+    first_values = [rows.create.seed, rows.create.lower, rows.create.upper]
+    return {"first_values": first_values, "step": int(step), "updates": int(rounding[1])}
+
+
+def _count_search(stats: Tensor, ids: Tensor, missing: Ids) -> None:
+    stats[:4] += stats.new_tensor([1, len(ids), len(distinct(ids.numpy())), len(missing)])
 
 
 def _on_cpu(tensor: Tensor | None) -> Any:
     return None if tensor is None else tensor.cpu()
 
 
-def _marks_of(*tensors: Tensor) -> list[tuple[int, int]] | None:
-    """Equal for the same tensors, unless PyTorch has written to them since."""
-    if any(tensor.is_inference() for tensor in tensors):
-        return None
-    return [(id(tensor), tensor._version) for tensor in tensors]
-
-
 class SSDTableBatchedEmbeddingBags(OptimizerControls, KeyValueState):
-    """Embedding tables in a store, trained through a cache of their busiest rows.
+    """Embedding tables in a map in memory, or on a disk behind a cache of their busiest rows.
 
     A row is made on first use, from the seed and its id, so a table costs only what is touched.
-    A store on disk reopens at its last `flush`. The manual's page on storage has every option.
+    A store on disk is committed by `flush` and at its end. The manual's page on storage has more.
 
     Args:
         embedding_specs: each table's (rows, dimension).
         feature_table_map: each feature's table, or None for one feature for each.
-        cache_sets: the cache holds 32 rows for each.
+        cache_sets: the cache of a store on disk holds 32 rows for each.
         ssd_storage_directory: where the store is, or is to be made.
         backend_type: SSD for RocksDB, or DRAM to keep the rows in memory.
         kv_zch_params: makes them key-value tables, which list their rows and can evict some.
+        frozen_tables: the tables that are not trained, by number or by name.
     """
 
     parse_dram_kv_perf_stats = staticmethod(parse_dram_kv_perf_stats)
+    _PARTS = (
+        *("_rows", "_source", "_step", "_compiled", "_tables", "_optimizer", "_hooks", "_staged"),
+        *("iter", "skipped_rows", "_rounding"),
+    )
 
     def __init__(
         self,
@@ -138,6 +147,7 @@ class SSDTableBatchedEmbeddingBags(OptimizerControls, KeyValueState):
         use_rowwise_bias_correction: bool = False,
         optimizer_state_dtypes: dict[str, SparseType] = {},  # noqa: B006
         pg: Any = None,
+        frozen_tables: Iterable[int | str] = (),
     ) -> None:
         super().__init__()
         self.backend_type = backend = member_of(BackendType, backend_type, "backend_type")
@@ -173,10 +183,9 @@ class SSDTableBatchedEmbeddingBags(OptimizerControls, KeyValueState):
         )
         self._set_up_optimizer(optimizer, args, learning_rate, optimizer_state_dtypes)
 
-        sets, name = (
-            checked_sets(cache_sets, ASSOC),
-            _backends.store_name(tbe_unique_id, table_names, pg),
-        )
+        self._frozen = frozen_flags(frozen_tables, len(self._bases), table_names)
+        self._cache_shape = checked_sets(cache_sets, ASSOC), ASSOC
+        name = _backends.store_name(tbe_unique_id, table_names, pg)
         lower = finite_number(ssd_uniform_init_lower, "ssd_uniform_init_lower")
         upper = finite_number(ssd_uniform_init_upper, "ssd_uniform_init_upper", lower)
         if self._is_cache_of_others:
@@ -186,18 +195,29 @@ class SSDTableBatchedEmbeddingBags(OptimizerControls, KeyValueState):
             "step": 0,
             "updates": 0,
         }
-        store: Store = MemoryStore(self._records.size, notes)
-        if backend != BackendType.DRAM:
-            tuning = _backends.checked_tuning(
-                ssd_rocksdb_write_buffer_size=ssd_rocksdb_write_buffer_size,
-                ssd_max_write_buffer_num=ssd_max_write_buffer_num,
-                ssd_l0_files_per_compact=ssd_l0_files_per_compact,
-                ssd_rate_limit_mbps=ssd_rate_limit_mbps,
-                ssd_block_cache_size_per_tbe=ssd_block_cache_size_per_tbe,
-            )
-            place = ssd_storage_directory, name, store.size, self._description(), notes
-            store = _backends.open_on_disk(*place, tuning, is_temporary=not use_passed_in_path)
-        self._open(store, sets, bool(gather_ssd_cache_stats or self.stats_reporter))
+        self.ssd_cache_stats = torch.zeros(len(UVMCacheStatsIndex), dtype=torch.int64, device="cpu")
+        if backend == BackendType.DRAM:
+            self._open(None, notes)
+            return
+        tuning = _backends.checked_tuning(
+            ssd_rocksdb_write_buffer_size=ssd_rocksdb_write_buffer_size,
+            ssd_max_write_buffer_num=ssd_max_write_buffer_num,
+            ssd_l0_files_per_compact=ssd_l0_files_per_compact,
+            ssd_rate_limit_mbps=ssd_rate_limit_mbps,
+            ssd_block_cache_size_per_tbe=ssd_block_cache_size_per_tbe,
+        )
+        place = ssd_storage_directory, name, self._layout().size, self._description(), notes
+        store = _backends.open_on_disk(*place, tuning, is_temporary=not use_passed_in_path)
+        try:
+            self._open(store, store.notes)
+        except BaseException:
+            store.close()
+            raise
+        rows: Any = self._rows
+        rows.notes = partial(_notes_of, rows, self.iter, self._rounding)
+        if gather_ssd_cache_stats or self.stats_reporter:
+            rows.on_search = partial(_count_search, self.ssd_cache_stats)
+        close_with(self, rows, self._source.dense_states.adopt_edits)
 
     def _describe(self, specs: Any, features: Any, pooling: Any, names: list[str] | None) -> None:
         check_fields(specs, "rows", "dimension")
@@ -211,9 +231,10 @@ class SSDTableBatchedEmbeddingBags(OptimizerControls, KeyValueState):
             tables.by_feature(tables.dims),
         )
         self.total_D, self.max_D = tables.total_dim, max(tables.dims)
-        *firsts, self.total_hash_size = tables.row_offsets
-        self._stacking = Stacking(firsts, tables.by_feature(tables.rows), -1, skip_pruned=False)
-        self.bounds_check_warning = torch.zeros(1, dtype=torch.int64, device="cpu")
+        self.total_hash_size = sum(tables.rows)
+        self.register_buffer(
+            "bounds_check_warning", torch.tensor([0], device="cpu"), persistent=False
+        )
         self.placeholder_autograd_tensor = nn.Parameter(torch.zeros(0, device="cpu"))
 
     def _choose_types(self, weights: SparseType, output: SparseType) -> None:
@@ -230,16 +251,19 @@ class SSDTableBatchedEmbeddingBags(OptimizerControls, KeyValueState):
         self._optimizer = optimizer = _optimizers.optimizer_for(kind, args)
         _optimizers.warn_of_unread_options(kind, optimizer, args)
         self._choose_numbers(args, rate)
+        self._state_dtypes = _optimizers.state_dtypes(kind, optimizer, asked)
+
+    def _layout(self) -> RecordLayout:
         kinds = {"weights": (self.weights_precision.as_dtype(), False)}
-        for name, dtype in _optimizers.state_dtypes(kind, optimizer, asked).items():
-            kinds[name] = dtype, optimizer.states[name].is_rowwise
-        if self.kv_zch_params:
-            kinds[_usage.FIELD] = torch.int64, True
-        self._records = RecordLayout(self._tables, kinds)
+        for name, dtype in self._state_dtypes.items():
+            kinds[name] = dtype, self._optimizer.states[name].is_rowwise
+        return RecordLayout(
+            self.max_D, kinds | ({USAGE: (torch.int64, True)} if self.kv_zch_params else {})
+        )
 
     def _description(self) -> dict[str, Any]:
         """What a module must share with the one that made its store."""
-        fields = self._records.fields.items()
+        fields = self._layout().fields.items()
         key_value = {"first ids": self._bases, "scores": self._is_scored}
         return {
             "dimensions": self._tables.dims,
@@ -248,63 +272,101 @@ class SSDTableBatchedEmbeddingBags(OptimizerControls, KeyValueState):
             "record fields": [[name, str(f.dtype), f.is_rowwise] for name, f in fields],
         } | (key_value if self.kv_zch_params else {})
 
-    def _open(self, store: Store, sets: int, gathers_stats: bool) -> None:
-        seed, lower, upper = store.notes["first_values"]
+    @torch.inference_mode(False)
+    def _open(self, store: RocksStore | None, notes: dict[str, Any]) -> None:
+        layout, (sets, ways) = self._layout(), self._cache_shape
         dtype = self.weights_precision.as_dtype()
-        create = FirstValues(seed, lower, upper, dtype, self.max_D, store.size)
-        try:
-            self._attach(CachedStore(store, self._records.planes, sets, ASSOC, create))
-        except BaseException:
-            store.close()
-            raise
+        create = FirstValues(*notes["first_values"], dtype, self.max_D, layout.size)  # type: ignore[call-arg]
+        self._rows = (
+            StoredRows(store, layout, create, sets * ways) if store else MappedRows(layout, create)
+        )
+        self._source = StackedSource(self._rows, self._tables, self._bases)
         self.skipped_rows = torch.tensor([0], device="cpu")
-        self.iter = torch.tensor([store.notes["step"]], device="cpu")
-        self._rounding = torch.tensor([seed, store.notes["updates"]], device="cpu")
-        self._cache.notes = partial(_progress, self.iter, self._rounding)
-        self.ssd_cache_stats = torch.zeros(len(UVMCacheStatsIndex), dtype=torch.int64, device="cpu")
-        self._cache.stats = self.ssd_cache_stats if gathers_stats else None
-        self._dense_states = []
-        self._hooks: list[Callable[[Tensor], None]] = []
-        self._scores: Tensor | None = None
+        self.iter = torch.tensor([notes["step"]], device="cpu")
+        self._rounding = torch.tensor([create.seed, notes["updates"]], device="cpu")
+        self._hooks: list[Callable[[Tensor], None]] = [self._source.dense_states.catch_up]
         self._assemble()
         self._start_key_value()
 
     def _assemble(self) -> None:
-        counts = {"steps": self.iter, "skipped": self.skipped_rows, "max_counter": torch.ones(1)}
+        counts = {"steps": self.iter, "skipped": self.skipped_rows}
+        counts["max_counter"] = torch.ones(1, device="cpu")
         numbers = self._settings, self.learning_rate_tensor, self._rounding, counts
-        optimizer = RowOptimizer(*numbers, max_gradient=self._optimizer_args.gradient_limit)
-        anchor = self.placeholder_autograd_tensor
-        tensors = {"anchor": anchor, "trigger": anchor, "warning": self.bounds_check_warning}
-        modes = int(self.pooling_mode), self.bounds_check_mode_int, self.output_dtype
-        source = Lines(weakref.proxy(self))
-        self._step = Step(self._feature_dims, *modes, tensors, source, optimizer, hooks=self._hooks)
+        optimizer = RowOptimizer(*numbers, self._frozen, self._optimizer_args.gradient_limit)
+        anchor = "placeholder_autograd_tensor"
+        tensors = Held(self, anchor=anchor, trigger=anchor, warning="bounds_check_warning")
+        modes = self._feature_dims, int(self.pooling_mode), self.bounds_check_mode_int
+        parts = tensors, self._source, optimizer
+        self._step = Step(*modes, self.output_dtype, *parts, hooks=self._hooks)
         self._compiled = Compiled(self._step, tensors, is_traceable=False)
 
-    def _begin_pass(self, ids: Tensor) -> Placement:
-        scores, self._scores = self._scores, None
-        if scores is None and self._is_scored and self._queue and self._queue[0].ids.equal(ids):
-            scores = self._queue[0].scores
-        if self.training:
-            self.may_trigger_eviction()
-        placement = self._take(ids)
-        if self._usage and self.training and not self._is_cache_of_others:
-            self._usage.touch(placement, True, None if scores is None else scores.numpy())
-        self._training.append(placement.time)
-        return placement
+    def _build(self) -> None:
+        self._tables = Tables(
+            *map(list, zip(*self.embedding_specs, strict=True)), self.feature_table_map
+        )  # type: ignore[call-arg]
+        self._optimizer = _optimizers.optimizer_for(self.optimizer, self._optimizer_args)
+        self._open(None, {"first_values": [0, 0, 0], "step": 0, "updates": 0})
 
-    def _ids_of(
-        self, indices: Tensor, offsets: Tensor, blocks: Tensor | None, warning: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
-        batch = widened(indices).cpu(), widened(offsets).cpu(), blocks
-        known = self._queue[0].inputs if self._queue and warning is not None else None
-        if known and blocks is None and known[0] == _marks_of(indices, offsets):
-            ids = self._queue[0].ids, offsets
-            self.bounds_check_warning.zero_()
+    def _notes(self) -> dict[str, Any]:
+        return _notes_of(self._rows, self.iter, self._rounding)
+
+    def _keys(self) -> list[str]:
+        is_on_disk = isinstance(self._rows, StoredRows)
+        return ["kv_commit"] if is_on_disk else [*saving.row_keys(self._rows), "kv_progress"]
+
+    def _entries(self) -> saving.Entries:
+        self.flush()
+        if isinstance(self._rows, StoredRows):
+            return {"kv_commit": saving.as_text(self._rows.store.name_commit())}
+        progress = {"tables": self._description(), "notes": self._notes()}
+        return saving.saved_rows(self._rows) | {"kv_progress": saving.as_text(progress)}
+
+    def _prepared(self, entries: saving.Entries) -> saving.Calls:
+        self._adopt_edits()
+        if isinstance(rows := self._rows, StoredRows):
+            notes, calls = rows.reopened_at(saving.from_text(entries, "kv_commit"))
         else:
-            ids = self._stacking.ids_of(*batch, self.bounds_check_mode_int, warning)
-        if self._dense_states:
-            self._adopt_edits()
-        return ids
+            progress = saving.from_text(entries, "kv_progress")
+            for name, own in json.loads(json.dumps(self._description())).items():
+                saved = progress["tables"].get(name)
+                ensure(
+                    saved == own, f"the checkpoint has {name} {saved}, but this module has {own}"
+                )
+            notes, calls = progress["notes"], saving.restored_rows(rows, entries)
+        seed, lower, upper = notes["first_values"]
+        return [
+            *calls,
+            partial(
+                setattr, rows, "create", replace(rows.create, seed=seed, lower=lower, upper=upper)
+            ),
+            partial(self.iter.fill_, notes["step"]),
+            partial(self._rounding.copy_, self._rounding.new_tensor([seed, notes["updates"]])),
+        ]
+
+    def _restore(self, entries: saving.Entries) -> None:
+        with self._rows.lock:
+            super()._restore(entries)
+            self._source.dense_states.catch_up()
+            if self._source.eviction:
+                self._source.eviction.restart()
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        state_dict, prefix, _, _, missing_keys = arguments[:5]
+        super()._load_from_state_dict(*arguments)
+        # A dict of format 1 names no commit: it goes with the store that the module has reopened.
+        if prefix + "placeholder_autograd_tensor" in state_dict and self.step:
+            missing_keys[:] = [key for key in missing_keys if key != prefix + "kv_commit"]
+
+    def __getstate__(self) -> dict[str, Any]:
+        if isinstance(self._rows, StoredRows):
+            raise TypeError(
+                "a module with a store on disk cannot be pickled or copied: save its state_dict"
+            )
+        return super().__getstate__() | {"_optimizer_args": self._optimizer_args._asdict()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        args = _optimizers.OptimizerArgs(**state["_optimizer_args"])
+        super().__setstate__(state | {"_optimizer_args": args})
 
     def prefetch(
         self,
@@ -315,14 +377,15 @@ class SSDTableBatchedEmbeddingBags(OptimizerControls, KeyValueState):
         batch_size_per_feature_per_rank: BatchSizes | None = None,
     ) -> None:
         """Starts to load a coming batch's rows, and returns. It is safe at any point of a step."""
-        blocks = self._step.blocks_of(batch_size_per_feature_per_rank, offsets)[0]
-        scores = self._scores_of(weights, indices)
-        ids, repaired = self._ids_of(indices, offsets, blocks)
-        self._enqueue(ids)
-        if repaired is offsets and blocks is None and (marks := _marks_of(indices, offsets)):
-            # The tensors are kept so that no others take their place in memory.
-            self._queue[-1].inputs = marks, indices, offsets
-        self._queue[-1].scores = scores
+        rows, source, scored = self._rows, self._source, self._scores_of(weights, indices)
+        reads = isinstance(rows, StoredRows) and rows.wants_prefetch
+        if reads or scored is not None:
+            blocks = self._step.blocks_of(batch_size_per_feature_per_rank, offsets)[0]
+            batch = widened(indices).cpu(), widened(offsets).cpu(), blocks
+            ids = source.stacking.ids_of(*batch, self.bounds_check_mode_int)[0]
+            if isinstance(rows, StoredRows):
+                rows.prefetch(ids)
+        source.prefetched.append(None if scored is None else (ids, scored))
 
     def _scores_of(self, weights: Tensor | None, indices: Tensor) -> Tensor | None:
         if weights is None or not self._is_scored:
@@ -351,12 +414,20 @@ class SSDTableBatchedEmbeddingBags(OptimizerControls, KeyValueState):
             vbe_output,
             vbe_output_offsets,
         )
+        is_training = self.training and self.placeholder_autograd_tensor.requires_grad
         if torch.compiler.is_dynamo_compiling() and weights is None:
-            return self._compiled(indices, offsets, per_sample_weights, *rest, self.training)
+            return self._compiled(indices, offsets, per_sample_weights, *rest, is_training)
         ensure(vbe_output is None or vbe_output.is_cpu, "vbe_output must be on the CPU")
-        self._scores = self._scores_of(weights, indices)
+        if per_sample_weights is not None and per_sample_weights.shape != indices.shape:
+            shapes = list(per_sample_weights.shape), list(indices.shape)  # before rows are made
+            ensure(
+                False, "per_sample_weights has shape {}, but indices has shape {}".format(*shapes)
+            )
         inputs = indices.cpu(), offsets.cpu(), _on_cpu(per_sample_weights), _on_cpu(rest[0])
-        output = self._step(*inputs, *rest[1:], self.training)
+        with self._rows.lock:
+            self._source.scores = self._scores_of(weights, indices)
+            output = self._step(*inputs, *rest[1:], is_training)
+            self._source.scores = None
         if self.stats_reporter and self.stats_reporter.should_report(self.step):
             report = _observers.Report(self.stats_reporter, self.step, self.table_names, self.uuid)
             for index, count in zip(UVMCacheStatsIndex, self.ssd_cache_stats.tolist(), strict=True):
@@ -390,10 +461,10 @@ class SSDTableBatchedEmbeddingBags(OptimizerControls, KeyValueState):
         ensure(self._is_cache_of_others, "direct_write_embedding needs embedding_cache_mode")
         # A repair would send the weights to row 0.
         batch = widened(indices).cpu(), widened(offsets).cpu(), None, c.BoundsCheckMode.FATAL
-        ids = self._stacking.ids_of(*batch)[0].numpy()
+        ids = self._source.stacking.ids_of(*batch)[0].numpy()
         dtype = self.weights_precision.as_dtype()
         rows = checked_rows(weights, "weights", len(ids), self.max_D, dtype)
-        self._cache.write(ids[ids >= 0], rows[ids >= 0])
+        self._rows.edit(ids[ids >= 0], rows[ids >= 0])
 
     def reset_inference_mode(self) -> None:
         """The same as ``eval()``."""
@@ -411,10 +482,12 @@ class SSDTableBatchedEmbeddingBags(OptimizerControls, KeyValueState):
         return int(self.iter)
 
     @property
-    def lxu_cache_weights(self) -> Tensor:
-        return self._cache.arrays[0].view(self.weights_precision.as_dtype())[
-            : self._cache.state.numel()
-        ]
+    def timesteps_prefetched(self) -> list[int]:
+        """The steps whose batches are prefetched."""
+        return [self.step + ahead for ahead in range(len(self._source.prefetched))]
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        return self  # the rows stay on the CPU, in their own type
 
     @property
     def cache_row_dim(self) -> int:
@@ -424,10 +497,15 @@ class SSDTableBatchedEmbeddingBags(OptimizerControls, KeyValueState):
     @property
     def optimizer_state_dim(self) -> int:
         """The room that a row's optimizer state takes, in weights."""
-        size = sum(self._records.fields[name].size(self.max_D) for name in self._optimizer.states)
+        size = sum(
+            self._rows.layout.fields[name].size(self.max_D) for name in self._optimizer.states
+        )
         return -(-size // self.weights_precision.as_dtype().itemsize)
 
     @property
     def l2_cache_hit_rate(self) -> float:
         """Zero: no second cache lies between the first and the store."""
         return 0.0
+
+
+published_in("fbgemm_gpu.tbe.ssd.training", SSDTableBatchedEmbeddingBags)

@@ -11,8 +11,8 @@ from fbgemm_gpu._compat.options.formats import SparseType
 from fbgemm_gpu._compat.options.optimizer_types import EmbOptimType, pad4
 from fbgemm_gpu._compat.ssd.windows import StoredTable
 from fbgemm_gpu._core.errors import ensure
-from fbgemm_gpu._storage.cached_store import chunks
 from fbgemm_gpu._storage.records import Field, as_bytes
+from fbgemm_gpu._storage.rowmap import chunks
 from fbgemm_gpu._storage.stores import Ids
 
 HEADER_BYTES = 16  # the id, and the word of usage
@@ -75,14 +75,15 @@ class WholeRows(StoredTable):
     def write(self, rows: Ids, values: Tensor) -> None:
         assert self.target
         whole = self._bytes(values, len(rows))
+        self.was_written = True
         for part in chunks(len(rows), whole.shape[1]):
-            ids = rows[part] + self.first_id
-            records = self.target.completed(ids, *self.target.read(ids))
-            self.usage.stamp(ids, records)
-            self.usage.restore(records, whole[part, 8:HEADER_BYTES].copy().view(np.int64)[:, 0])
-            for there, here in self._spans():
-                records[:, here] = whole[part, there]
-            self.target.write(ids, records)
+            with self.target.lock:
+                records = self.target.whole(ids := rows[part] + self.first_id)
+                self.usage.stamp(ids, records)
+                self.usage.restore(records, whole[part, 8:HEADER_BYTES].copy().view(np.int64)[:, 0])
+                for there, here in self._spans():
+                    records[:, here] = whole[part, there]
+                self.target.write(ids, records)
 
     def set_range(self, dim: int, start: int, length: int, weights: Tensor) -> None:
         """Each row goes to the id in its header."""

@@ -1,7 +1,6 @@
 """What users get in place of a table that is too large to be a tensor."""
 
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import astuple, dataclass, replace
 from typing import Any
 
@@ -11,9 +10,10 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from fbgemm_gpu._core.errors import ensure
-from fbgemm_gpu._storage.cached_store import CachedStore, chunks
-from fbgemm_gpu._storage.records import Field, FirstValues, as_bytes
-from fbgemm_gpu._storage.stores import Ids, MemoryStore, Records
+from fbgemm_gpu._storage.mapped import MappedRows
+from fbgemm_gpu._storage.records import Field, FirstValues, RecordLayout, as_bytes
+from fbgemm_gpu._storage.rowmap import chunks
+from fbgemm_gpu._storage.stores import Ids, Records, distinct
 from fbgemm_gpu.ops._features import flat_integers, require_within
 from fbgemm_gpu.ops.cache.directory import leading_count
 
@@ -43,9 +43,8 @@ class StoredTable:
     Users know row r by the id `base` + r, and the store by `first_id` + r.
     """
 
-    source: Any  # a cache, a store or a snapshot
-    target: CachedStore | None
-    create: Callable[[Ids], Records]
+    source: Any  # the module's rows, or a snapshot of them
+    target: MappedRows | None
     field: Field
     first_id: int
     rows: int
@@ -53,6 +52,12 @@ class StoredTable:
     listed: Ids | None = None
     is_readable: bool = True
     base: int = 0
+    first_values: FirstValues | None = None  # a snapshot's
+    was_written: bool = False
+
+    @property
+    def create(self) -> FirstValues:
+        return self.first_values or self.source.create
 
     @property
     def shape(self) -> list[int]:
@@ -86,7 +91,45 @@ class StoredTable:
             values = values.reshape(-1, 1)
         width = 1 if self.field.is_rowwise else self.dim
         new = checked_rows(values, "weights", len(rows), width, self.field.dtype)
-        self.target.write(rows + self.first_id, new, self.field.start)
+        self.was_written = True
+        self.target.edit(rows + self.first_id, new, self.field.start)
+
+    def get_weights_by_ids(self, ids: Tensor) -> Tensor:
+        return self.read(self.rows_of(ids, "ids"))
+
+    def set_weights_and_ids(self, weights: Tensor, ids: Tensor) -> None:
+        self.write(self.rows_of(ids, "ids"), weights)
+
+    def existing(self) -> Ids:
+        return self.source.ids_between(self.first_id, self.first_id + self.rows) - self.first_id
+
+    def copy_from(self, other: "StoredTable") -> None:
+        # A loader that has written through the other has put its rows here already.
+        if other.target is self.target and (other.was_written or other.source is self.source):
+            return
+        extents = [(own.base, own.rows, own.dim, own.listed is None) for own in (other, self)]
+        ensure(
+            extents[0] == extents[1], f"a table of {other.shape} cannot fill one of {self.shape}"
+        )
+        other = replace(other, is_readable=True)
+        if other.listed is not None:
+            assert self.target
+            self.target.delete(np.setdiff1d(self.existing(), other.listed) + self.first_id)
+            rows = other.listed
+        elif (other.first_id, astuple(other.create)[:4]) == (
+            self.first_id,
+            astuple(self.create)[:4],
+        ):
+            rows = distinct(np.concatenate([self.existing(), other.existing()]))
+        else:  # even the rows that were never written differ
+            ensure(
+                self.rows < 2**31,
+                f"{self.rows} rows with other first values are too many to copy: load the "
+                "module's own state dict",
+            )
+            rows = np.arange(self.rows)
+        for part in chunks(len(rows), self.source.size):
+            self.write(rows[part], other.read(rows[part]))
 
     def _range(self, dim: int, start: int, length: int) -> Ids:
         height = self.shape[0]
@@ -103,12 +146,12 @@ class StoredTable:
         return self.read(self._range(dim, start, length))
 
     def set_range(self, dim: int, start: int, length: int, weights: Tensor) -> None:
-        self.write(self._range(dim, start, length), weights)
+        """`start` is an id, even where `narrow` counts only the rows that exist."""
+        self.write(replace(self, listed=None)._range(dim, start - self.base, length), weights)
 
     def packed(self) -> dict[str, Any]:
         """The rows that were ever written, and what makes the others."""
-        assert isinstance(self.create, FirstValues)
-        ids = self.source.ids_between(self.first_id, self.first_id + self.rows)
+        ids = self.existing() + self.first_id
         readable = replace(self, is_readable=True)
         return {
             "format": _PICKLE_VERSION,
@@ -129,19 +172,19 @@ class StoredTable:
         )
         seed, lower, upper, dtype = state["first_values"]
         (first, rows, dim), field = state["extent"], Field(0, dtype, False)
-        store = MemoryStore(field.size(dim), {})
+        create = FirstValues(seed, lower, upper, dtype, dim, field.size(dim))
+        store = MappedRows(RecordLayout(dim, {"weights": (dtype, False)}), create)
         store.write(state["ids"].cpu().numpy(), as_bytes(state["weights"]))
-        create = FirstValues(seed, lower, upper, dtype, dim, store.size)
         listed = None if state["listed"] is None else state["listed"].cpu().numpy()
-        return cls(store, None, create, field, first, rows, dim, listed, base=state.get("base", 0))
+        return cls(store, None, field, first, rows, dim, listed, base=state.get("base", 0))
 
 
 class RowDatabase:
     """A module's `ssd_db`: whole rows of the largest dimension, by stacked row number."""
 
-    def __init__(self, cache: CachedStore, field: Field, rows: int, dim: int) -> None:
-        self._cache = cache
-        self._table = StoredTable(cache.store, cache, cache.create, field, 0, rows, dim)
+    def __init__(self, rows: MappedRows, count: int) -> None:
+        self._rows, layout = rows, rows.layout
+        self._table = StoredTable(rows, rows, layout.fields["weights"], 0, count, layout.dim)
 
     def _leading(self, indices: Tensor, rows: Tensor, count: Tensor) -> tuple[Ids, Tensor]:
         size = leading_count(count, "count", min(indices.numel(), len(rows)))
@@ -160,20 +203,19 @@ class RowDatabase:
         self.set(indices, weights, count)
 
     def get(self, indices: Tensor, weights: Tensor, count: Tensor) -> None:
-        """Reads the first ``count[0]`` rows into `weights`: from the store, not from the cache."""
+        """Reads the first ``count[0]`` rows into `weights`."""
         ids, used = self._leading(indices, weights, count)
         ensure(
             weights.shape[1:] == (self._table.dim,),
             f"weights must have rows of {self._table.dim}, but has shape {list(weights.shape)}",
         )
-        self._cache.settle()
         weights[used] = self._table.read(ids).to(weights)
 
     get_cuda = get
 
     def flush(self) -> None:
         """Commits the rows."""
-        self._cache.commit()
+        self._rows.commit()
 
 
 class PartiallyMaterializedTensor:
@@ -209,10 +251,10 @@ class PartiallyMaterializedTensor:
         return self.narrow(0, 0, self.shape[0])
 
     def get_weights_by_ids(self, ids: Tensor) -> Tensor:
-        return self.wrapped.read(self.wrapped.rows_of(ids, "ids"))
+        return self.wrapped.get_weights_by_ids(ids)
 
     def set_weights_and_ids(self, weights: Tensor, ids: Tensor) -> None:
-        self.wrapped.write(self.wrapped.rows_of(ids, "ids"), weights)
+        self.wrapped.set_weights_and_ids(weights, ids)
 
     def get_kvtensor_serializable_metadata(self) -> list[str]:
         raise NotImplementedError(
@@ -246,12 +288,12 @@ class PartiallyMaterializedTensor:
     view = detach = to
 
     def copy_(self, src: Any, non_blocking: bool = False) -> Any:
-        """Does nothing: a checkpoint's loader has written the rows through `wrapped` by now."""
-        if type(src) is not type(self):
-            warnings.warn(
-                "copy_ leaves a stored table as it is: write rows with set_weights_and_ids",
-                stacklevel=2,
-            )
+        """Writes the rows of a tensor, or of another such table."""
+        table = self.wrapped
+        if type(src) is type(self):
+            table.copy_from(src.wrapped)
+        else:
+            table.write(table._range(0, 0, table.shape[0]), src.expand(table.shape))
         return self
 
     def is_floating_point(self) -> bool:
@@ -268,6 +310,8 @@ class PartiallyMaterializedTensor:
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
+        if function is torch._has_compatible_shallow_copy_type:  # as `Module.to` asks
+            return True
         if function in (torch.narrow, torch.detach, torch.numel):
             return getattr(args[0], function.__name__)(*args[1:], **kwargs or {})
         ensure(

@@ -7,6 +7,7 @@ share of lookups whose row was cached. The store is made in the temporary direct
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from importlib.util import find_spec
 from itertools import cycle
 from typing import Any
@@ -68,6 +69,8 @@ def _batches(share: float) -> Iterator[tuple[Tensor, Tensor]]:
 
 
 def _point(name: str, rounds: str) -> Iterator[list[float]]:
+    from fbgemm_gpu._compat.ssd.training import _count_search
+
     rows = WARM.rows[0] + COLD_ROWS // TABLES
     plain = training_module(
         Tables([rows] * TABLES, WARM.dims, WARM.bags, BATCH), "EXACT_ROWWISE_ADAGRAD"
@@ -83,7 +86,8 @@ def _point(name: str, rounds: str) -> Iterator[list[float]]:
             module.flush()
         steps = [_pipelined(each, _batches(MISSES[name])) for each in (plain, module)]
         in_memory, on_disk = seconds_each(*steps, rounds=int(rounds))
-        module._cache.stats = stats = module.ssd_cache_stats  # counting costs time, so it is apart
+        stats = module.ssd_cache_stats
+        module._rows.on_search = partial(_count_search, stats)  # it costs time, so it is apart
         steps[1]()
         module.close()
     yield [1 - int(stats[3]) / int(stats[1]), on_disk, in_memory]
