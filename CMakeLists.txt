@@ -9,6 +9,10 @@ endif()
 
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 add_subdirectory(fbgemm_cpu EXCLUDE_FROM_ALL)
+if(APPLE)
+  # There a program cannot catch an exception whose type is hidden.
+  target_compile_options(fbgemm_cpu_settings INTERFACE "SHELL:-Xclang -ftype-visibility=default")
+endif()
 find_library(TORCH_CPU torch_cpu PATHS "${TORCH_FOLDER}/lib" NO_DEFAULT_PATH REQUIRED)
 
 file(GLOB bindings CONFIGURE_DEPENDS fbgemm_gpu/csrc/*.cpp)
@@ -30,8 +34,17 @@ set_source_files_properties(${bindings} PROPERTIES UNITY_GROUP with_torch_operat
 # Bindings hold no loops, and -O1 halves their build time.
 target_compile_options(fbgemm_ops PRIVATE -O1)
 target_link_libraries(fbgemm_ops PRIVATE fbgemm_cpu_settings "${TORCH_CPU}")
-# `import torch` has loaded its libraries already, so no path to them is recorded.
-set_target_properties(fbgemm_ops PROPERTIES SKIP_BUILD_RPATH ON VISIBILITY_INLINES_HIDDEN ON)
+# `import torch` has loaded its libraries already, so no path to them is recorded. The suffix is that
+# of Python's extensions, on macOS too.
+set(packaged SKIP_BUILD_RPATH ON VISIBILITY_INLINES_HIDDEN ON SUFFIX .so)
+set_target_properties(fbgemm_ops PROPERTIES ${packaged})
+
+# The runner of saved models, for C++ programs that have no PyTorch. It exports Model and Delta, and
+# the linker drops the kernels that those never reach.
+add_library(fbgemm_serve SHARED ${FBGEMM_CPU_OBJECTS})
+target_link_libraries(fbgemm_serve PRIVATE fbgemm_cpu_settings)
+target_link_options(fbgemm_serve PRIVATE LINKER:$<IF:$<PLATFORM_ID:Darwin>,-dead_strip,--gc-sections>)
+set_target_properties(fbgemm_serve PROPERTIES ${packaged})
 
 # What needs torch's own ABI is a library apart, for this release alone.
 option(FBGEMM_SCRIPT_CLASSES "Build torch.classes.fbgemm, and the library for libtorch" ON)
@@ -55,12 +68,14 @@ if(FBGEMM_SCRIPT_CLASSES AND EXISTS "${TORCH_FOLDER}/include/torch/custom_class.
   add_library(fbgemm_libtorch SHARED fbgemm_gpu/csrc/libtorch/loader.cpp)
   target_include_directories(fbgemm_libtorch PRIVATE ${PROJECT_BINARY_DIR}/generated)
   target_link_libraries(fbgemm_libtorch PRIVATE fbgemm_ops fbgemm_classes "${TORCH_CPU}")
-  target_link_options(fbgemm_libtorch PRIVATE "LINKER:-rpath,$ORIGIN")
+  target_link_options(fbgemm_libtorch PRIVATE
+                      "LINKER:-rpath,$<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>")
 
   foreach(library fbgemm_classes fbgemm_libtorch)
     target_include_directories(${library} SYSTEM PRIVATE "${TORCH_FOLDER}/include")
     target_compile_features(${library} PRIVATE cxx_std_20)
-    target_compile_options(${library} PRIVATE -O1 -Wall -Wextra -Wno-maybe-uninitialized)
-    set_target_properties(${library} PROPERTIES SKIP_BUILD_RPATH ON VISIBILITY_INLINES_HIDDEN ON)
+    target_compile_options(${library} PRIVATE -O1 -Wall -Wextra
+                           $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+    set_target_properties(${library} PROPERTIES ${packaged})
   endforeach()
 endif()

@@ -45,7 +45,7 @@ def environment(session: nox.Session, folder: Path, *packages: str) -> Path:
     """Makes or updates an environment that holds PyTorch and `packages`. Returns its Python."""
     python = folder / "bin" / "python"
     if not python.exists():
-        session.run(PYTHON, "-m", "venv", "--clear", folder)
+        session.run(PYTHON, "-m", "venv", "--clear", "--upgrade-deps", folder)
     pip(session, python, "install", TORCH, "numpy", *packages)
     return python
 
@@ -55,7 +55,7 @@ def overlay(session: nox.Session, name: str, *packages: str) -> Path:
     folder = session.cache_dir.resolve() / name
     python = folder / "bin" / "python"
     if not python.exists():
-        session.run(PYTHON, "-m", "venv", "--clear", folder)
+        session.run(PYTHON, "-m", "venv", "--clear", "--upgrade-deps", folder)
     # Laid over .venv, this finds PyTorch and us installed, so pip fetches neither those nor FBGEMM.
     (shared,), (own,) = (env.glob("lib/*/site-packages") for env in (TOOLS.parent, folder))
     (own / "shared.pth").write_text(f"import site; site.addsitedir({str(shared)!a})\n")
@@ -168,6 +168,13 @@ def installed(session: nox.Session) -> None:
 def packaging(session: nox.Session) -> None:
     """Install from the folder and from Git's HEAD, and use each outside the checkout."""
     release_step(session, "packaging")
+
+
+@nox.session
+def clang(session: nox.Session) -> None:
+    """Build all native code with Clang, and test it. `-- --quick` leaves it unoptimized."""
+    set_up(session)
+    session.run(PYTHON, "-m", "scripts.release", "clang", *session.posargs)
 
 
 @nox.session

@@ -37,10 +37,8 @@ def choice(name: str, *allowed: str, default: str) -> str:
 VERSION = os.environ.get("FBGEMM_VERSION") or CHECKOUT["VERSION"]
 VARIANT = choice("FBGEMM_VARIANT", *VARIANT_REQUIREMENTS, default=CHECKOUT["VARIANT"])
 IS_INFERENCE_ONLY = choice("FBGEMM_INFERENCE_ONLY", "0", "1", default="0") == "1"
-# The C++ is written for Linux.
-IS_PURE_PYTHON = (
-    choice("FBGEMM_PURE_PYTHON", "0", "1", default="0" if sys.platform == "linux" else "1") == "1"
-)
+CAN_COMPILE = sys.platform in ("linux", "darwin")
+IS_PURE_PYTHON = choice("FBGEMM_PURE_PYTHON", "0", "1", default="0" if CAN_COMPILE else "1") == "1"
 STAMP = {
     "VERSION": VERSION,
     "VARIANT": VARIANT,
@@ -62,7 +60,7 @@ def write_stamp(folder: str, *names: str) -> None:
 def torch_folder() -> Path:
     spec = importlib.util.find_spec("torch")
     if spec is None or spec.origin is None:
-        raise SystemExit("The build needs torch's headers: pip install torch==2.13.0")
+        raise SystemExit("The build needs torch's headers: pip install torch")
     folder = Path(spec.origin).parent
     if not (folder / "include/torch/csrc/stable/tensor_struct.h").exists():
         raise SystemExit(
@@ -105,10 +103,14 @@ class BuildWithCMake(build_ext):
             f"-DFBGEMM_INFERENCE_ONLY={int(IS_INFERENCE_ONLY)}",
             *shlex.split(os.environ.get("CMAKE_ARGS", "")),
         ]
-        subprocess.run([cmake, "-S", ROOT, "-B", folder, "-G", "Ninja", *options], check=True)
         # With relative paths, ccache can serve a copy of the source in any other folder.
         env = os.environ | {"CCACHE_BASEDIR": str(ROOT)}
-        subprocess.run([cmake, "--build", folder], check=True, env=env)
+        for arguments in (["-S", ROOT, "-B", folder, "-G", "Ninja", *options], ["--build", folder]):
+            if subprocess.run([cmake, *arguments], check=False, env=env).returncode:
+                raise SystemExit(
+                    "The C++ did not build: see above. It needs GCC 12, Clang 14 or Xcode 16.3. "
+                    "With FBGEMM_PURE_PYTHON=1 nothing is compiled, and operators run slowly."
+                )
         copy_libraries(folder, Path(self.get_ext_fullpath(ext.name)).parent)
 
     def steady_torch_folder(self, folder: Path) -> Path:

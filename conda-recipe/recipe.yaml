@@ -50,9 +50,14 @@ tests:
   - package_contents:
       site_packages:
         - fbgemm_cpu/__init__.py
+        - fbgemm_cpu/include/fbgemm_cpu/serve.h
+        - fbgemm_gpu/deploy/__init__.py
+        - fbgemm_gpu/nn/__init__.py
+        - fbgemm_gpu/optim/__init__.py
         - fbgemm_gpu/libfbgemm_classes.so
         - fbgemm_gpu/libfbgemm_libtorch.so
         - fbgemm_gpu/libfbgemm_ops.so
+        - fbgemm_gpu/libfbgemm_serve.so
 
 about:
   summary: Fast embedding-table, sparse and quantization kernels behind FBGEMM's interface

@@ -4,6 +4,7 @@ import ctypes
 import os
 import platform
 import struct
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import count, takewhile
@@ -41,6 +42,8 @@ def fault_in(path: Path) -> str | None:
         )
     if torch.__version__ < "2.10.0.dev":
         return f"it needs torch 2.10 or later, not {torch.__version__}"
+    if sys.platform != "linux":  # macOS's loader names the rest itself
+        return None
     with path.open("rb") as file:
         header = file.read(_ELF_HEADER.size).ljust(_ELF_HEADER.size)
     magic, machine, sections_at, section_size, sections = _ELF_HEADER.unpack(header)
@@ -56,7 +59,7 @@ def _explain(error: OSError) -> str:
     text = str(error)
     if "GLIBC" in text or "CXXABI" in text:
         return f"this system's C or C++ runtime is too old for it. Build from source here ({text})"
-    if "undefined symbol" in text:
+    if "undefined symbol" in text or "Symbol not found" in text:
         return f"torch {torch.__version__} lacks a function that it needs ({text})"
     return text
 

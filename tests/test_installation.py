@@ -1,5 +1,6 @@
 """What holds for any installed build, and what a user sees when its library will not load."""
 
+import ctypes
 import importlib.metadata
 import os
 import platform
@@ -20,6 +21,7 @@ from tests.support import threads
 
 LIBRARY = Path(fbgemm_gpu.__file__).with_name("libfbgemm_ops.so")
 needs_library = pytest.mark.skipif(_version.IS_PURE_PYTHON, reason="this build has no library")
+reads_elf = pytest.mark.skipif(sys.platform != "linux", reason="the loader finds these faults")
 
 
 def python(*arguments, **settings):
@@ -44,6 +46,7 @@ def test_only_another_release_of_pytorch_keeps_the_script_classes_out():
     assert why is None or "was built for torch 2." in why
 
 
+@reads_elf
 @pytest.mark.skipif(_script_classes.WHY_MISSING is not None, reason="no classes")
 def test_a_damaged_library_of_classes_is_passed_over(tmp_path):
     data = _script_classes._PATH.read_bytes()
@@ -92,6 +95,7 @@ def for_another_processor(data):
 
 
 @needs_library
+@reads_elf
 @pytest.mark.parametrize(
     "spoil, cause",
     [
@@ -123,7 +127,7 @@ def test_an_old_pytorch_is_named(monkeypatch):
 @needs_library
 def test_the_kernels_share_the_threads_of_pytorch():
     """A second OpenMP runtime would bring a second pool, deaf to torch.set_num_threads."""
-    with threads(3):
-        assert _native._library.omp_get_max_threads() == 3
-    with threads(1):
-        assert _native._library.omp_get_max_threads() == 1
+    runtime = _native._library if sys.platform == "linux" else ctypes.CDLL(None)
+    for count in (3, 1):
+        with threads(count):
+            assert runtime.omp_get_max_threads() == count

@@ -33,7 +33,7 @@ jobs:
         with:
           python: ${{ matrix.python }}
       - if: inputs.source == 'dist'
-        uses: actions/download-artifact@v5
+        uses: actions/download-artifact@v8
         with:
           name: ${{ matrix.artifact }}
           path: dist

@@ -27,7 +27,7 @@ jobs:
         env:
           FBGEMM_VERSION: ${{ fromJSON(needs.plan.outputs.plan).version }}
           FBGEMM_TORCH_CHANNEL: ${{ fromJSON(needs.plan.outputs.plan).torch_channel }}
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         with:
           name: dist
           path: dist
@@ -45,7 +45,7 @@ jobs:
       - uses: actions/checkout@v5
         with:
           persist-credentials: false
-      - uses: actions/download-artifact@v5
+      - uses: actions/download-artifact@v8
         with:
           name: dist
           path: dist

@@ -52,10 +52,32 @@ jobs:
       - run: nox -s wheel
       - if: runner.arch == 'X64'
         run: nox -s conda
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         with:
           name: dist-${{ runner.arch }}
           path: dist
+          if-no-files-found: error
+
+  # Its wheel is published only if it passes, and a failure holds back no other package.
+  macos:
+    needs: plan
+    runs-on: macos-15
+    timeout-minutes: 90
+    env:
+      FBGEMM_VERSION: ${{ fromJSON(needs.plan.outputs.plan).version }}
+      FBGEMM_TORCH_CHANNEL: ${{ fromJSON(needs.plan.outputs.plan).torch_channel }}
+      FBGEMM_TORCH_VERSION: ${{ fromJSON(needs.plan.outputs.plan).torch_version }}
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: ./.github/actions/tools
+      - run: nox -s wheel -- cpu
+      - run: nox -s installed -- cpu --quick --example
+      - uses: actions/upload-artifact@v7
+        with:
+          name: dist-macOS
+          path: dist/*.whl
           if-no-files-found: error
 
   check:
@@ -65,8 +87,9 @@ jobs:
       checks: ${{ toJSON(fromJSON(needs.plan.outputs.plan).checks) }}
 
   publish:
-    needs: [plan, check]
-    if: fromJSON(needs.plan.outputs.plan).publish
+    needs: [plan, check, macos]
+    if: >-
+      !cancelled() && needs.check.result == 'success' && fromJSON(needs.plan.outputs.plan).publish
     runs-on: ubuntu-24.04
     timeout-minutes: 15
     environment: release
@@ -77,13 +100,18 @@ jobs:
         with:
           persist-credentials: false
       # In turn, since both hold the sdist and the pure-Python wheels.
-      - uses: actions/download-artifact@v5
+      - uses: actions/download-artifact@v8
         with:
           name: dist-ARM64
           path: dist
-      - uses: actions/download-artifact@v5
+      - uses: actions/download-artifact@v8
         with:
           name: dist-X64
+          path: dist
+      - if: needs.macos.result == 'success'
+        uses: actions/download-artifact@v8
+        with:
+          name: dist-macOS
           path: dist
       - run: python3 -m scripts.release publish
         env:

@@ -38,6 +38,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--interpreter", dest="runs_interpreter", action="store_true", help="test Triton's too")
 
     step("packaging", help="install from the folder and from Git, and use each")
+    add = step("clang", help="build with Clang, and test the kernels").add_argument
+    add("--quick", dest="is_quick", action="store_true", help="compile without optimization")
     step("workflows", help="lint the workflows and the shell scripts")
     step("plan", help="print a workflow's settings, for GITHUB_OUTPUT")
     step("publish", help="upload dist/ as a release of RELEASE_REPOSITORY")
@@ -70,6 +72,8 @@ def main(arguments: list[str]) -> None:
             installed.check_package(installed.Check(**options, pytest_arguments=for_pytest))
         case "packaging":
             installed.check_source_installs()
+        case "clang":
+            installed.check_clang_build(options["is_quick"])
         case "workflows":
             _lint_workflows()
         case "plan":

@@ -26,6 +26,7 @@ INFERENCE_TESTS = (
     "tests/tbe/test_inference.py",
     "tests/gemm/test_modules.py",
 )
+KERNEL_TESTS = ("tests/test_operators.py", "tests/tbe/test_optimizers.py", "tests/serving")
 INTERPRETED_TRITON = "triton==3.7.1"
 
 
@@ -161,8 +162,10 @@ def run_tests(python: str | Path, folder: Path, *arguments: str) -> int:
     return passed
 
 
-def _smoke(python: Path, scratch: Path) -> None:
+def _smoke(python: Path, scratch: Path, trains: bool = True) -> None:
     run(python, "-m", "tests.smoke", "--installed", cwd=scratch)
+    if trains:
+        run_tests(python, scratch, "tests/test_manual.py", "-k", "README")
 
 
 def check_package(check: Check) -> None:
@@ -174,7 +177,7 @@ def check_package(check: Check) -> None:
         _copy_tests(source, scratch)
         run(python, "-m", "pip", "check", cwd=scratch)
         run(python, "-m", "fbgemm_gpu", cwd=scratch)
-        _smoke(python, scratch)
+        _smoke(python, scratch, trains=check.target != "inference")
         passed = run_tests(python, scratch, *check.tests, *check.pytest_arguments)
         if check.runs_interpreter:
             passed += run_tests(python, scratch, "tests/triton", "--device=interpreter")
@@ -194,3 +197,15 @@ def check_source_installs() -> None:
             pip(python, "install", "--no-compile", *source)
             _smoke(python, scratch)
             pip(python, "uninstall", "--yes", NAME)
+
+
+def check_clang_build(is_quick: bool) -> None:
+    """Builds with the compiler that macOS has, against this environment's PyTorch."""
+    python = Path(sys.executable)
+    options = "-DCMAKE_CXX_FLAGS=-Werror" + " -DCMAKE_CXX_FLAGS_RELEASE=-O0" * is_quick
+    with _scratch_folder() as scratch:
+        _copy_tests(ROOT, scratch)
+        env = {"CXX": os.environ.get("CLANGXX", "clang++"), "CMAKE_ARGS": options}
+        pip(python, "install", "--no-build-isolation", "--no-deps", "-t", scratch, ROOT, env=env)
+        passed = run_tests(python, scratch, *QUICK_TESTS, *KERNEL_TESTS)
+    print(f"Built with Clang, the library passed {passed} tests.")

@@ -22,6 +22,9 @@ TARGETS: dict[str, list[dict[str, str]]] = {
 
 _WORK = ROOT / "build" / "release"
 _DEFAULTS = {"FBGEMM_VARIANT": "cpu", "FBGEMM_INFERENCE_ONLY": "0", "FBGEMM_PURE_PYTHON": "0"}
+if sys.platform == "darwin":
+    # As PyTorch's own wheels. Python's default would claim Intel's processors too.
+    _DEFAULTS |= {"MACOSX_DEPLOYMENT_TARGET": "14.0", "_PYTHON_HOST_PLATFORM": "macosx-14.0-arm64"}
 _OUR_TOOLS = tools_beside(Path(sys.executable))
 # `import torch` loads these. A second OpenMP runtime would bring a second pool of threads.
 _FROM_TORCH = ("libtorch.so", "libtorch_cpu.so", "libc10.so", "libgomp.so.1")
@@ -63,7 +66,9 @@ def _keep(package: Path) -> None:
 
 def build_wheels(targets: Sequence[str]) -> None:
     """Replaces dist/ with the sdist, the wheels of `targets`, and their indexes."""
-    toolchain = run(ROOT / "scripts" / "toolchain", quiet=True) if set(targets) != {"pure"} else ""
+    is_linux = sys.platform == "linux"
+    needs_gcc = is_linux and set(targets) != {"pure"}
+    toolchain = run(ROOT / "scripts" / "toolchain", quiet=True) if needs_gcc else ""
     cmake_arguments = f"{toolchain.strip()} {os.environ.get('CMAKE_ARGS', '')}"
     empty_folder(DIST)
     empty_folder(_WORK)
@@ -74,5 +79,5 @@ def build_wheels(targets: Sequence[str]) -> None:
     for target in targets:
         for settings in TARGETS[target]:
             wheel = _build("wheel", source, CMAKE_ARGS=cmake_arguments, **settings)
-            _keep(wheel if target == "pure" else _repair(wheel))
+            _keep(_repair(wheel) if is_linux and target != "pure" else wheel)
     write_index(DIST)

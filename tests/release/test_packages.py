@@ -69,7 +69,7 @@ def install_torch(monkeypatch, **settings):
 @pytest.mark.parametrize(
     "settings, arguments",
     [
-        ({}, "torch==2.13.0"),
+        ({}, "torch==2.13.0;python_version<'3.15' torch;python_version>='3.15'"),
         ({"channel": "release", "version": "2.10"}, "--index-url mirror/cpu torch==2.10.*"),
         ({"channel": "nightly"}, "--index-url mirror/nightly/cpu --pre --upgrade torch"),
         (
@@ -81,7 +81,7 @@ def install_torch(monkeypatch, **settings):
 def test_the_chosen_pytorch_is_asked_for(settings, arguments, stand_in, monkeypatch):
     calls = stand_in("stand-in")
     assert install_torch(monkeypatch, **settings).returncode == 0
-    assert calls()[0][5:] == arguments.split()
+    assert [call[5:] for call in calls()] == [["pip>=25"], arguments.split()]
 
 
 def test_an_unknown_channel_installs_nothing(stand_in, monkeypatch):

@@ -10,8 +10,8 @@ runs:
     - uses: actions/setup-python@v6
       with:
         python-version: ${{ inputs.python }}
-    - uses: mamba-org/setup-micromamba@v2
+    - uses: mamba-org/setup-micromamba@v3
       with:
         init-shell: none
-    - run: python -m pip install --quiet nox
+    - run: python -m pip install --quiet --upgrade pip nox
       shell: bash

@@ -32,7 +32,7 @@ struct Delta {
   };
 
   /// Reads `bytes`, which must outlive it. Throws Error if they are damaged or of a newer format.
-  explicit Delta(std::span<const uint8_t> bytes);
+  [[gnu::visibility("default")]] explicit Delta(std::span<const uint8_t> bytes);
 
   /// Whether it holds whole tables, which replace all that went before.
   bool is_whole() const { return since == 0; }

@@ -51,7 +51,7 @@ struct Port {
 };
 
 /// A model, ready to serve. Any threads may call any of its functions at once.
-class Model {
+class [[gnu::visibility("default")]] Model {
  public:
   /// Maps a file that save() wrote. Throws Error if it is cut short, damaged or of a newer version.
   ///

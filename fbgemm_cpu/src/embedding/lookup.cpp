@@ -1,14 +1,13 @@
 // The passes that go through a batch in order: the forward, and the sample weights' gradient.
 #include <atomic>
 #include <numeric>
-#include <ranges>
 
 #include "embedding/kernels.h"
 #include "embedding/plan.h"
 #include "embedding/table_lock.h"
 #include "fbgemm_cpu/error.h"
-#include "runtime/pages.h"
 #include "runtime/parallel.h"
+#include "runtime/system.h"
 
 namespace fbgemm_cpu {
 namespace {
@@ -36,9 +35,16 @@ class Tasks {
 
   int64_t first_item(int64_t task) const {
     if (task == 0 || task == count) return task ? plan_.end_item() : plan_.first_item();
-    const auto items = std::views::iota(plan_.first_item(), plan_.end_item());
-    const auto is_earlier = [&](int64_t item) { return load_before(item) < task * load_; };
-    return plan_.first_item() + (std::ranges::partition_point(items, is_earlier) - items.begin());
+    int64_t low = plan_.first_item(), high = plan_.end_item();
+    while (low < high) {
+      const int64_t middle = low + (high - low) / 2;
+      if (load_before(middle) < task * load_) {
+        low = middle + 1;
+      } else {
+        high = middle;
+      }
+    }
+    return low;
   }
 
   int threads;

@@ -34,7 +34,7 @@ void require_rows(Integers values, const char* name, int64_t begin, int64_t end,
     uint64_t signs = 0;
     for (int64_t i = begin; i < end; ++i)
       signs |= int64_t{typed[i]} | (uint64_t(rows - 1) - typed[i]);
-    for (int64_t i = begin; signs >> 63; ++i) {
+    for (int64_t i = begin; signs >> 63 && i < end; ++i) {
       require(typed[i] >= 0 && typed[i] < rows, name, "[", i, "] is ", typed[i], ", outside [0, ",
               rows, ")");
     }

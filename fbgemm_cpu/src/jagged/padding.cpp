@@ -3,8 +3,8 @@
 #include "fbgemm_cpu/error.h"
 #include "jagged/placement.h"
 #include "jagged/ranges.h"
-#include "runtime/pages.h"
 #include "runtime/parallel.h"
+#include "runtime/system.h"
 #include "sparse/segments.h"
 
 namespace fbgemm_cpu {

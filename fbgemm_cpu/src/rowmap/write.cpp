@@ -2,33 +2,16 @@
 #include <algorithm>
 #include <cstring>
 
-#ifdef __linux__
-#include <sys/mman.h>
-#include <unistd.h>
-#endif
-
 #include "embedding/table_lock.h"
 #include "fbgemm_cpu/error.h"
 #include "rowmap/index.h"
 #include "runtime/scratch.h"
+#include "runtime/system.h"
 
 namespace fbgemm_cpu {
 namespace {
 
 constexpr size_t kWriteAhead = 16;
-
-// Hands back the whole pages within `bytes`, and returns them. They then read as zeros.
-std::span<uint8_t> release_pages(std::span<uint8_t> bytes) {
-#ifdef __linux__
-  static const uintptr_t page = sysconf(_SC_PAGESIZE);
-  const size_t skipped = -reinterpret_cast<uintptr_t>(bytes.data()) & (page - 1);
-  if (bytes.size() >= skipped + 16 * page) {
-    const auto pages = bytes.subspan(skipped, (bytes.size() - skipped) & -page);
-    if (madvise(pages.data(), pages.size(), MADV_DONTNEED) == 0) return pages;
-  }
-#endif
-  return bytes.first(0);
-}
 
 void enter(const RowIndex& index, uint64_t hash, uint32_t slot) {
   uint64_t at = index.home_of(hash);

@@ -5,14 +5,11 @@
 
 #ifdef __x86_64__
 #include <cpuid.h>
-#include <sys/syscall.h>
-#include <unistd.h>
-#elif defined(__aarch64__) && defined(__linux__)
-#include <sys/auxv.h>
 #endif
 
 #include "fbgemm_cpu/error.h"
 #include "fbgemm_cpu/runtime.h"
+#include "runtime/system.h"
 
 namespace fbgemm_cpu {
 namespace {
@@ -41,19 +38,13 @@ std::atomic<bool>& extensions_allowed() {
   return allowed;
 }
 
-#if defined(__x86_64__) && defined(__linux__)
-// Linux keeps the registers' 8 KiB only for a process that asks. It refuses before 5.16, or if a
-// thread's signal stack is too small for them. The permission covers all threads, and forks.
+#ifdef __x86_64__
 bool has_amx_and_permission() {
   constexpr unsigned kBf16TileAndInt8 = 1 << 22 | 1 << 24 | 1 << 25;
-  constexpr long kRequestPermission = 0x1023, kTileData = 18;
   unsigned a = 0, b = 0, c = 0, d = 0;
   __get_cpuid_count(7, 0, &a, &b, &c, &d);
-  return (d & kBf16TileAndInt8) == kBf16TileAndInt8 &&
-         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+  return (d & kBf16TileAndInt8) == kBf16TileAndInt8 && may_use_tiles();
 }
-#elif defined(__x86_64__)
-bool has_amx_and_permission() { return false; }
 #endif
 
 bool has_extension([[maybe_unused]] Isa isa, [[maybe_unused]] Extension extension) {
@@ -73,11 +64,9 @@ bool has_extension([[maybe_unused]] Isa isa, [[maybe_unused]] Extension extensio
   if (extension == Extension::bf16) return isa == Isa::avx512 && (features & kAvx512Bf16);
   if (isa == Isa::avx512) return __builtin_cpu_supports("avx512vnni");
   return isa == Isa::avx2 && (features & kAvxVnni);
-#elif defined(__aarch64__) && defined(__linux__)
-  static const bool has_dot_product = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#elif defined(__aarch64__)
+  static const bool has_dot_product = has_arm_dot_product();
   return isa == Isa::neon && extension == Extension::dot_product && has_dot_product;
-#elif defined(__ARM_FEATURE_DOTPROD)
-  return isa == Isa::neon && extension == Extension::dot_product;
 #else
   return false;
 #endif

@@ -2,14 +2,8 @@
 #include <cstdlib>
 #include <memory>
 
-#ifdef __linux__
-#include <sys/mman.h>
-#include <unistd.h>
-#endif
-
 #include "fbgemm_cpu/error.h"
 #include "fbgemm_cpu/runtime.h"
-#include "runtime/pages.h"
 #include "runtime/scratch.h"
 
 namespace fbgemm_cpu {
@@ -39,25 +33,6 @@ void* allocate(size_t bytes) {
 }
 
 }  // namespace
-
-void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
-#ifdef __linux__
-  if (bytes < kHugePage) return;
-  static const uintptr_t page = sysconf(_SC_PAGESIZE);
-  const uintptr_t begin = (reinterpret_cast<uintptr_t>(data) + page - 1) & -page;
-  const uintptr_t end = (reinterpret_cast<uintptr_t>(data) + bytes) & -page;
-  madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);  // a hint: may be refused
-#endif
-}
-
-bool is_resident([[maybe_unused]] const void* address) {
-  unsigned char flags = 1;
-#ifdef __linux__
-  const uintptr_t page = reinterpret_cast<uintptr_t>(address) & -sysconf(_SC_PAGESIZE);
-  mincore(reinterpret_cast<void*>(page), 1, &flags);
-#endif
-  return flags & 1;
-}
 
 ScratchBytes::ScratchBytes(int64_t count, size_t item_bytes) {
   require(count >= 0 && static_cast<size_t>(count) < PTRDIFF_MAX / item_bytes,

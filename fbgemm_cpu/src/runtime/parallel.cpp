@@ -10,9 +10,15 @@
 #include "runtime/one_thread.h"
 #include "runtime/scratch.h"
 
-#ifdef _OPENMP
-#include <omp.h>
-#endif
+// OpenMP's binary interface, which GCC's and LLVM's runtimes share. Through it, a build by any
+// compiler joins the threads that PyTorch has. Where a process has no runtime, these are null.
+extern "C" {
+[[gnu::weak, gnu::visibility("default")]] void GOMP_parallel(void (*body)(void*), void* context,
+                                                             unsigned threads, unsigned flags);
+[[gnu::weak, gnu::visibility("default")]] int omp_get_max_threads();
+[[gnu::weak, gnu::visibility("default")]] int omp_get_thread_num();
+[[gnu::weak, gnu::visibility("default")]] int omp_in_parallel();
+}
 
 namespace fbgemm_cpu {
 namespace {
@@ -57,22 +63,17 @@ OneThread::OneThread() { ++one_thread_scopes; }
 OneThread::~OneThread() { --one_thread_scopes; }
 
 int thread_count() {
-#ifdef _OPENMP
-  if (has_lost_threads || one_thread_scopes || omp_in_parallel()) return 1;
+  if (!GOMP_parallel || has_lost_threads || one_thread_scopes || omp_in_parallel()) return 1;
   const auto source = count_source.load(std::memory_order_relaxed);
   return std::max(1, source ? source() : omp_get_max_threads());
-#else
-  return 1;
-#endif
 }
 
 void set_thread_count_source(int (*source)()) { count_source = source; }
 
-void run_workers(int64_t tasks, [[maybe_unused]] int threads,
-                 void (*worker)(const void*, TaskQueue&), const void* context) {
+void run_workers(int64_t tasks, int threads, void (*worker)(const void*, TaskQueue&),
+                 const void* context) {
   if (tasks <= 0) return;
-#ifdef _OPENMP
-  if (threads > 1 && tasks > 1) {
+  if (GOMP_parallel && threads > 1 && tasks > 1) {
     const int busy = static_cast<int>(std::min<int64_t>(threads, tasks));
     const Scratch<char> memory(busy * sizeof(TaskQueue::Share));
     auto* shares = reinterpret_cast<TaskQueue::Share*>(memory.data());
@@ -82,21 +83,22 @@ void run_workers(int64_t tasks, [[maybe_unused]] int threads,
       shares[i].end = tasks * (i + 1) / busy;
     }
     std::exception_ptr failure;
-    // The whole team starts even if some threads idle: libgomp ends those that a team leaves out.
-#pragma omp parallel num_threads(threads)
-    if (const int own = omp_get_thread_num(); own < busy) {
+    std::atomic<bool> has_failed = false;
+    auto body = [&] {
+      const int own = omp_get_thread_num();
+      if (own >= busy) return;
       try {
         TaskQueue queue(shares, busy, own);
         worker(context, queue);
       } catch (...) {
-#pragma omp critical(fbgemm_cpu_failure)
-        if (!failure) failure = std::current_exception();
+        if (!has_failed.exchange(true)) failure = std::current_exception();
       }
-    }
+    };
+    // The whole team starts even if some threads idle: libgomp ends those that a team leaves out.
+    GOMP_parallel([](void* own) { (*static_cast<decltype(body)*>(own))(); }, &body, threads, 0);
     if (failure) std::rethrow_exception(failure);
     return;
   }
-#endif
   TaskQueue::Share all;
   all.end = tasks;
   TaskQueue queue(&all, 1, 0);
