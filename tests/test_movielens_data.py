@@ -36,15 +36,29 @@ def assert_is_the_sample(samples):
     [
         lambda text: text.encode("latin-1"),
         lambda text: text.encode("utf-8-sig"),
-        lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+        lambda text: text.replace("\n", "\r\n\r\n").encode(),
         lambda text: text.replace("\n", "\r").encode(),
-        lambda text: text.replace("|", ";").replace("\t", ";").replace("\n", ";;\n;;\n").encode(),
-        lambda text: f"MovieLens, 1998\n\nid|age|more\n{text}".encode(),
     ],
-    ids=["grouplens", "bom", "utf-16", "old-mac", "spreadsheet", "title-and-header"],
+    ids=["grouplens", "bom", "windows", "old-mac"],
 )
 def test_reads_files_as_users_save_them(tmp_path, save):
     assert_is_the_sample(data.load(write(tmp_path, save)))
+
+
+def test_a_header_says_which_column_is_which(tmp_path):
+    ratings = "movieId\tUser ID\ttimestamp\trating\n20\t7\t300\t5\n10\t7\t100\t3\n10\t9\t200\t4.0\n"
+    users = "occupation|gender|age|user_id\nwriter|M|24|7\nartist|F|53|9\n"
+    assert_is_the_sample(data.load(write(tmp_path, data=ratings, user=users)))
+
+
+@pytest.mark.parametrize(
+    "save", [lambda text: text.encode("utf-16"), lambda text: text.replace("|", ";").encode()]
+)
+def test_names_the_form_that_a_file_must_have(tmp_path, save):
+    with pytest.raises(
+        data.DataError, match=r"u\.user, line 1: .*UTF-8 or Latin-1 text, with '\|'"
+    ):
+        data.load(write(tmp_path, save))
 
 
 def test_reads_the_zip_as_downloaded(tmp_path):
@@ -61,10 +75,12 @@ def test_reads_the_zip_as_downloaded(tmp_path):
         ({"data": "7\t10\t3\t100\n7\t10\t3.5\t100\n"}, "line 2: the rating .* '3.5'"),
         ({"data": "7\t10\t9\t100\n"}, "the rating must be from 1 to 5, not 9"),
         ({"data": "7\t11\t3\t100\n"}, "item 11 is not in u.item"),
-        ({"data": "7\t10\t3\t100\n7\t1"}, "line 2: it has 2 columns, but 4"),
+        ({"data": "7\t10\t3\t100\n7\t1"}, "line 2: it has 2 columns, not 4"),
+        ({"data": "user id\titem id\tstars\ttimestamp\n7\t10\t3\t1\n"}, "no column 'rating'"),
+        ({"data": "user id\tuser id\trating\ttimestamp\n"}, "names a column twice"),
         ({"user": ""}, "u.user has no rows"),
         ({"user": FILES["u.user"] + "7|25|M|writer|1\n"}, "user 7 is listed twice"),
-        ({"item": "10|Title|0|1\n"}, "u.item, line 1: it has 4 columns, but 24"),
+        ({"item": "10|Title|0|1\n"}, "u.item, line 1: it has 4 columns, not 24"),
     ],
 )
 def test_names_what_is_wrong_with_a_file(tmp_path, changed, message):

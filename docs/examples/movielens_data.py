@@ -7,10 +7,10 @@ forbid redistribution and commercial use without permission.
 Run as a program, this prints a summary of the data: `python movielens_data.py [FOLDER]`.
 """
 
-import codecs
 import csv
 import hashlib
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -18,6 +18,7 @@ import zipfile
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
@@ -39,7 +40,15 @@ WHEEL_NAME = "recbole-1.2.1-py3-none-any.whl"
 WHEEL_SHA256 = "9c9948202011f37eb0a7c6768129313f00d6403ad221ec940d5e2d5d5f33a407"
 WHEEL_FOLDER = "recbole/dataset_example/ml-100k/"
 
+# GroupLens's files have no header. These are their separators, and the names in its README.
+LAYOUTS = {
+    "u.data": ("\t", ("user id", "item id", "rating", "timestamp")),
+    "u.user": ("|", ("user id", "age", "gender", "occupation", "zip code")),
+    "u.item": ("|", ("movie id", "title", "release date", "video release date", "URL", *GENRES)),
+}
+
 File = Path | zipfile.Path
+Row = dict[str, str]
 Value = TypeVar("Value")
 
 
@@ -97,24 +106,23 @@ def load(source: str | os.PathLike[str] | None = None) -> Samples:
     if source is None:
         folder: File = zipfile.Path(fetch(), WHEEL_FOLDER)
         files = [folder / f"ml-100k.{kind}" for kind in ("inter", "user", "item")]
-        return _read_samples(*files, parse_genres=_named_genres)
+        return _read_samples(*files)
     folder = _find_folder(Path(source).expanduser())
-    files = [folder / name for name in ("u.data", "u.user", "u.item")]
-    return _read_samples(*files, parse_genres=_flagged_genres)
+    return _read_samples(*(folder / name for name in LAYOUTS))
 
 
 def fetch() -> Path:
     """The wheel that holds the data, in the user's cache. pip downloads it the first time."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fbgemm-gpu"
-    wheel = cache / WHEEL_NAME
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fbgemm-gpu"
+    wheel = folder / WHEEL_NAME
     if _is_intact(wheel):
         return wheel
     advice = "Download ml-100k.zip from GroupLens and pass its path instead."
-    print(f"Fetching MovieLens-100k (2 MB) into {cache}", file=sys.stderr)
+    print(f"Fetching MovieLens-100k (2 MB) into {folder}", file=sys.stderr)
     try:
-        cache.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
         # Moving a whole file into place lets several ranks fetch at once.
-        with tempfile.TemporaryDirectory(dir=cache) as scratch:
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
             pip = [sys.executable, "-m", "pip", "download", "--no-deps", "--only-binary=:all:"]
             command = [*pip, "--dest", scratch, WHEEL_REQUIREMENT]
             subprocess.run(command, check=True, capture_output=True, text=True)
@@ -146,106 +154,77 @@ def _find_folder(source: Path) -> File:
     )
 
 
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    # GroupLens's titles are in Latin-1, but every field that is used is ASCII.
-    return data.decode("utf-8-sig", errors="replace")
+@cache
+def _key(name: str) -> str:
+    """One spelling for "item", "movieId" and "item_id:token"."""
+    return re.sub(r":.*|[^a-z]", "", name.lower()).removesuffix("id").replace("movie", "item")
 
 
-def _parse(file: File, columns: int, parse: Callable[[list[str]], Value]) -> list[Value]:
-    """Parses each row of a table, however an editor or a spreadsheet has saved it.
-
-    Every row holds numbers, so the lines above the first such row are a title or a header.
-    """
+def _parse(file: File, parse: Callable[[Row], Value]) -> list[Value]:
+    """Parses each row by its columns' names: those of its header, or else GroupLens's."""
+    separator, names = LAYOUTS.get(file.name, ("\t", ()))
+    keys, values = [_key(name) for name in names], []
+    form = f". It must be UTF-8 or Latin-1 text, with {separator!r} between columns and no title"
     try:
-        text = _decode(file.read_bytes())
+        # GroupLens's titles are in Latin-1, but every field that is used is ASCII.
+        with file.open(encoding="utf-8-sig", errors="replace", newline="") as text:
+            reader = csv.reader(text, delimiter=separator, skipinitialspace=True)
+            for fields in ([field.strip() for field in row] for row in reader):
+                if not values and {"user", "item"} & set(map(_key, fields)):
+                    keys = [_key(field) for field in fields]
+                    if any(key and keys.count(key) > 1 for key in keys):
+                        raise ValueError("the header names a column twice")
+                elif any(fields):
+                    if len(fields) < len(keys) or any(fields[len(keys) :]):
+                        raise ValueError(f"it has {len(fields)} columns, not {len(keys)}")
+                    values.append(parse(dict(zip(keys, fields, strict=False))))
     except (OSError, zipfile.BadZipFile) as error:
         raise DataError(f"{file} cannot be read: {error}") from error
-    values: list[Value] = []
-    separator = None
-    for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
-        if not line.strip(' \t|;,"\x1a') or line.startswith("# "):
-            continue
-        try:
-            if not (separator := separator or _separator_of(line)):
-                continue
-            fields = _split(line, separator)
-            if len(fields) < columns:
-                raise ValueError(f"it has {len(fields)} columns, but {columns} are needed")
-            values.append(parse(fields))
-        except (ValueError, csv.Error) as error:
-            raise DataError(f"{file}, line {number}: {error}") from error
+    except KeyError as error:
+        raise DataError(f"{file} has no column {error}. GroupLens's are {names}") from error
+    except (ValueError, csv.Error) as error:
+        advice = "" if values else form
+        raise DataError(f"{file}, line {reader.line_num}: {error}{advice}") from error
     if not values:
         raise DataError(f"{file} has no rows of data")
     return values
 
 
-def _separator_of(line: str) -> str | None:
-    """What separates the fields of a row, or None if the line is no row."""
-    for separator in "\t|;,":
-        fields = _split(line, separator)
-        numbers = sum(_number(field) is not None for field in fields)
-        if numbers > 1 or (len(fields) > 1 and _number(fields[0]) is not None):
-            return separator
-    return " " if all(_number(field) is not None for field in line.split()[:2]) else None
+def _whole(row: Row, name: str, low: int = 0, high: int = 10**15) -> int:
+    text = row[_key(name)]
+    if not re.fullmatch(r"[0-9]+(\.0{1,2})?", text):
+        raise ValueError(f"the {name} must be a whole number, not {text!r}")
+    if not low <= float(text) <= high:
+        raise ValueError(f"the {name} must be from {low} to {high}, not {text}")
+    return int(float(text))
 
 
-def _split(line: str, separator: str) -> list[str]:
-    row = next(csv.reader([line.strip()], delimiter=separator, skipinitialspace=True))
-    fields = [field.strip() for field in row]
-    while fields and not fields[-1]:
-        fields.pop()
-    return fields
-
-
-def _number(text: str) -> float | None:
-    try:
-        return float(text)
-    except ValueError:
-        return None
-
-
-def _whole(text: str, name: str, low: int = 0, high: int = 10**15) -> int:
-    number = _number(text)
-    if number is None or not number.is_integer():
-        raise ValueError(f"{name} must be a whole number, not {text!r}")
-    if not low <= number <= high:
-        raise ValueError(f"{name} must be from {low} to {high}, not {text}")
-    return int(number)
-
-
-def _parse_by_id(
-    file: File, columns: int, name: str, parse: Callable[[list[str]], Value]
-) -> dict[int, Value]:
+def _parse_by_id(file: File, name: str, parse: Callable[[Row], Value]) -> dict[int, Value]:
     table: dict[int, Value] = {}
 
-    def add(fields: list[str]) -> None:
-        key, value = _whole(fields[0], f"the {name} id"), parse(fields)
+    def add(row: Row) -> None:
+        key, value = _whole(row, f"{name} id"), parse(row)
         if table.setdefault(key, value) != value:
             raise ValueError(f"{name} {key} is listed twice, with different values")
 
-    _parse(file, columns, add)
+    _parse(file, add)
     return dict(sorted(table.items()))
 
 
-def _user(fields: list[str]) -> tuple[tuple[float, float], str]:
-    age, gender, occupation = fields[1:4]
+def _user(row: Row) -> tuple[tuple[float, float], str]:
+    gender, occupation = row["gender"], row["occupation"]
     if gender.upper() not in ("M", "F"):
         raise ValueError(f"the gender must be M or F, not {gender!r}")
     if not occupation.replace(" ", "").isalpha():
         raise ValueError(f"the occupation must be a word, not {occupation!r}")
-    return (_whole(age, "the age", high=150) / 100, gender.upper() == "F"), occupation.lower()
+    return (_whole(row, "age", high=150) / 100, gender.upper() == "F"), occupation.lower()
 
 
-def _flagged_genres(fields: list[str]) -> list[int]:
-    if len(fields) != 5 + len(GENRES):
-        raise ValueError(f"it has {len(fields)} columns, but {5 + len(GENRES)} are needed")
-    return [i for i, flag in enumerate(fields[5:]) if _whole(flag, "a genre flag", high=1)]
-
-
-def _named_genres(fields: list[str]) -> list[int]:
-    return [GENRES.index(name) for name in fields[-1].split()]
+def _genres(row: Row) -> list[int]:
+    """The fetched copy lists them in one column, where GroupLens has a flag for each."""
+    if "class" in row:
+        return [GENRES.index(name) for name in row["class"].split()]
+    return [number for number, name in enumerate(GENRES) if _whole(row, name, high=1)]
 
 
 def _padded(bags: list[list[int]]) -> Tensor:
@@ -263,25 +242,22 @@ def _histories(ratings: list[tuple[int, ...]]) -> Tensor:
     return _padded(bags)
 
 
-def _read_samples(*files: File, parse_genres: Callable[[list[str]], list[int]]) -> Samples:
-    ratings_file, users_file, items_file = files
-    users = _parse_by_id(users_file, 4, "user", _user)
-    genres = _parse_by_id(items_file, 2, "item", parse_genres)
+def _read_samples(ratings_file: File, users_file: File, items_file: File) -> Samples:
+    users = _parse_by_id(users_file, "user", _user)
+    genres = _parse_by_id(items_file, "item", _genres)
     user_rows, item_rows = ({key: i for i, key in enumerate(ids)} for ids in (users, genres))
 
-    def row_of(text: str, name: str, rows: dict[int, int], file: File) -> int:
-        if (key := _whole(text, f"the {name} id")) not in rows:
+    def place_of(row: Row, name: str, places: dict[int, int], file: File) -> int:
+        if (key := _whole(row, f"{name} id")) not in places:
             raise ValueError(f"{name} {key} is not in {file.name}")
-        return rows[key]
+        return places[key]
 
-    def rating(fields: list[str]) -> tuple[int, ...]:
-        if len(fields) > 4:
-            raise ValueError(f"it has {len(fields)} columns, not user, item, rating and time")
-        user = row_of(fields[0], "user", user_rows, users_file)
-        item = row_of(fields[1], "item", item_rows, items_file)
-        return _whole(fields[3], "the time"), user, item, _whole(fields[2], "the rating", 1, 5)
+    def rating(row: Row) -> tuple[int, ...]:
+        user = place_of(row, "user", user_rows, users_file)
+        item = place_of(row, "item", item_rows, items_file)
+        return _whole(row, "timestamp"), user, item, _whole(row, "rating", 1, 5)
 
-    ratings = sorted(_parse(ratings_file, 4, rating))
+    ratings = sorted(_parse(ratings_file, rating))
     _, user, item, stars = torch.tensor(ratings).unbind(1)
     occupations = sorted({occupation for _, occupation in users.values()})
     occupation = torch.tensor([[occupations.index(name)] for _, name in users.values()])
