@@ -92,7 +92,8 @@ void find_and_stamp(const CacheDirectory& directory, std::span<const int64_t> id
   std::ranges::fill(recent.lines, -1);
   for (int64_t begin = 0; begin < std::ssize(ids); begin += kBlock) {
     int64_t count = 0;
-    for (int64_t i = begin, end = std::min(begin + kBlock, std::ssize(ids)); i < end; ++i) {
+    for (int64_t i = begin, end = std::min<int64_t>(begin + kBlock, std::ssize(ids)); i < end;
+         ++i) {
       const int64_t id = ids[i], slot = recent_slot(id);
       searches.ids[count] = id;
       searches.positions[count] = i - begin;

@@ -133,7 +133,8 @@ Values masked_copy(const Tensor& self, const Tensor& indices, const Tensor& valu
          text_of(named.scalar_type()), " ", text_of(named.sizes()));
   }
   const Ints rows = integers(indices, "indices");
-  const int64_t used = leading_count(count, "count", std::min(std::ssize(rows), listed.size(0)));
+  const int64_t used =
+      leading_count(count, "count", std::min<int64_t>(std::ssize(rows), listed.size(0)));
   Ints order;
   for (int64_t i = 0; i < used; ++i) {
     require(rows[i] < named.size(0), "indices[", i, "] is ", rows[i], ", outside [0, ",
