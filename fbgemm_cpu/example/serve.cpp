@@ -1,43 +1,85 @@
-// Serves a small model without PyTorch: an 8-bit embedding table, then an int8 dense layer.
-#include <fbgemm_cpu/embedding.h>
-#include <fbgemm_cpu/gemm.h>
-#include <fbgemm_cpu/quantize.h>
+// Serves a model that Python saved, without PyTorch: serve model.fbg request.txt
+//
+// Each line of the request has a name and its numbers. A line that names an output has the scores
+// that Python gave, which this program must give too.
+#include <fbgemm_cpu/error.h>
+#include <fbgemm_cpu/serve.h>
 
 #include <cmath>
-#include <cstdio>
-#include <random>
+#include <fstream>
+#include <iostream>
+#include <iterator>
+#include <list>
+#include <map>
+#include <variant>
 #include <vector>
 
 using namespace fbgemm_cpu;
+using Numbers = std::variant<std::vector<float>, std::vector<int64_t>>;
 
-int main() {
-  constexpr int64_t kRows = 1000, kDim = 64, kOutputs = 8, kBags = 2;
-  std::mt19937 random;
-  std::normal_distribution<float> normal(0, 0.2);
-  std::vector<float> table(kRows * kDim), weight(kOutputs * kDim), bias(kOutputs, 0.5);
-  for (float& value : table) value = normal(random);
-  for (float& value : weight) value = normal(random);
+std::map<std::string, std::string> read_lines(const char* path) {
+  std::ifstream file(path);
+  require(file.good(), "could not open ", path);
+  std::map<std::string, std::string> lines;
+  for (std::string name; file >> name;) std::getline(file, lines[name]);
+  return lines;
+}
 
-  // Once: quantize the table, and pack the layer. `bytes()` is what a file would hold.
-  const RowwiseFormat format = {.bits = 8, .half_scale_bias = true, .scale_bias_last = false};
-  std::vector<uint8_t> rows(kRows * format.row_bytes(kDim));
-  quantize_rowwise(table.data(), FloatType::fp32, kRows, kDim, nullptr, format, rows.data());
-  const Feature feature = {0, 0, kRows, kDim, format.row_bytes(kDim), RowFormat::int8};
-  const PackedWeights packed = PackedWeights::from_floats({weight.data(), kOutputs, kDim});
-  const PackedWeights layer = PackedWeights::load(packed.bytes());
+template <class T>
+std::vector<T> parse(const std::string& line) {
+  std::istringstream text(line);
+  std::vector<T> numbers(std::istream_iterator<T>(text), {});
+  require(text.eof(), "the request has a word that is no number of the right type");
+  return numbers;
+}
 
-  // For each batch: pool the bags, and multiply.
-  const int64_t indices[] = {3, 141, 592, 65, 358}, offsets[] = {0, 3, 5};
-  std::vector<float> pooled(kBags * kDim), scores(kBags * kOutputs);
-  lookup(rows, {.features = {&feature, 1}, .indices = {indices, 5}, .offsets = {offsets, 3}},
-         {pooled.data(), kBags * kDim});
-  gemm({pooled.data(), kBags, kDim}, layer, {scores.data(), kBags, kOutputs},
-       {.dynamic = true, .bias = bias});
+int main(int count, char** arguments) try {
+  require(count == 3, "usage: serve MODEL REQUEST");
+  const Model model(arguments[1]);
+  auto lines = read_lines(arguments[2]);
 
-  float expected = bias[0];
-  for (int64_t i = offsets[0]; i < offsets[1]; ++i) {
-    for (int64_t j = 0; j < kDim; ++j) expected += table[indices[i] * kDim + j] * weight[j];
+  std::list<Numbers> arrays;
+  std::vector<Input> inputs;
+  for (const Port& port : model.inputs()) {
+    require(lines.contains(port.name), "the request lacks ", port.name);
+    const std::string& line = lines[port.name];
+    arrays.push_back(port.is_integer ? Numbers(parse<int64_t>(line)) : parse<float>(line));
+    inputs.push_back(std::visit([](auto& array) { return Input(array); }, arrays.back()));
   }
-  std::printf("first score: %.3f in int8, %.3f in FP32\n", scores[0], expected);
-  return std::abs(scores[0] - expected) < 0.02 ? 0 : 1;
+  const int64_t items = model.batch_size(inputs);
+  std::list<Numbers> results;
+  std::vector<Output> outputs;
+  for (const Port& port : model.outputs()) {
+    const size_t size = items * port.width;
+    results.push_back(port.is_integer ? Numbers(std::vector<int64_t>(size))
+                                      : std::vector<float>(size));
+    outputs.push_back(std::visit([](auto& array) { return Output(array); }, results.back()));
+  }
+
+  model.run(inputs, outputs);
+
+  for (const Port& port : model.outputs()) {
+    const auto as_doubles = [](auto& array) {
+      return std::vector<double>(array.begin(), array.end());
+    };
+    const auto scores = std::visit(as_doubles, results.front());
+    const auto wanted = parse<double>(lines[port.name]);
+    results.pop_front();
+    std::cout << port.name << " for " << items << " items:";
+    for (size_t i = 0; i < scores.size() && i < 5; ++i) std::cout << " " << scores[i];
+    std::cout << "\n";
+    if (wanted.empty()) continue;
+    require(wanted.size() == scores.size(), "the request has ", wanted.size(), " scores");
+    double largest = 0;
+    for (size_t i = 0; i < scores.size(); ++i) {
+      const double difference = std::abs(scores[i] - wanted[i]);
+      // Another processor rounds FP32 sums differently, which can move an input by one int8 code.
+      require(difference < 0.02, "score ", i, " is ", scores[i], ", but Python's is ", wanted[i]);
+      largest = std::max(largest, difference);
+    }
+    std::cout << "largest difference from Python's: " << largest << "\n";
+  }
+} catch (const Error& error) {
+  std::cerr << "error: " << error.what() << "\n";
+  return 1;
 }
