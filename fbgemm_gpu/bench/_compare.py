@@ -89,8 +89,9 @@ def compare(group_name: str, options: Options) -> bool:
         print(f"{name:32}{row}", flush=True)
         ratios += [ratio] if ratio else []
     if len(ratios) > 1:
-        mean = statistics.geometric_mean(ratios)
+        mean, median = statistics.geometric_mean(ratios), statistics.median(ratios)
         print(
-            f"{len(ratios)} agree with the peer: geometric mean {mean:.2f}, least {min(ratios):.2f}"
+            f"{len(ratios)} agree with the peer: geometric mean {mean:.2f}, median {median:.2f}, "
+            f"least {min(ratios):.2f}"
         )
     return succeeded

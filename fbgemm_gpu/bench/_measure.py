@@ -57,18 +57,20 @@ class Failure(RuntimeError):
     """A benchmark could not run, or gave a wrong result."""
 
 
-def seconds_per_step(step: Callable[[], object], duration: float = 0.15) -> float:
+def seconds_per_step(
+    step: Callable[[], object], duration: float = 0.15, batches: int = BATCHES
+) -> float:
     start, steps = time.perf_counter(), 0
     while (elapsed := time.perf_counter() - start) < duration:
-        for _ in range(BATCHES):
+        for _ in range(batches):
             step()
-        steps += BATCHES
+        steps += batches
     return elapsed / steps
 
 
-def seconds_each(*steps: Callable[[], object], rounds: int) -> list[float]:
+def seconds_each(*steps: Callable[[], object], rounds: int, batches: int = BATCHES) -> list[float]:
     """The median time of each step. They take turns, so that a noisy machine slows all alike."""
-    times = [[seconds_per_step(step) for step in steps] for _ in range(rounds + 1)]
+    times = [[seconds_per_step(step, batches=batches) for step in steps] for _ in range(rounds + 1)]
     return [statistics.median(column) for column in zip(*times[1:], strict=True)]
 
 
@@ -114,7 +116,13 @@ class Remote(ExitStack):
 
 
 def thread_settings(options: Options) -> dict[str, str]:
-    return dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(options.threads))
+    """Also has FBGEMM 1.9 serve on these threads, and find the processor's vector units.
+
+    Some builds of PyTorch hold two copies of cpuinfo, and FBGEMM would read the empty one.
+    """
+    counts = "OMP_NUM_THREADS", "MKL_NUM_THREADS", "FBGEMM_TBE_MAX_NUM_THREADS"
+    switches = "FBGEMM_TBE_MIN_TABLES_PER_THREAD", "TORCH_USE_RTLD_GLOBAL"
+    return dict.fromkeys(counts, str(options.threads)) | dict.fromkeys(switches, "1")
 
 
 def _serve(module: str, generator: str, *args: str) -> None:

@@ -29,6 +29,10 @@ WORKLOADS = {
         for kind, build in _KINDS.items()
         for name, tables in SHAPES.items()
     },
+    "train_wide_rows_sgd": partial(train, SHAPES["wide_rows"], "EXACT_SGD"),
+    "train_few_wide_sgd": partial(
+        train, Tables([20_000] * 2, [1024] * 2, [4] * 2, 1024, skewed=False), "EXACT_SGD"
+    ),
     "train_mean": partial(train, dlrm(64, 2048), pooling="MEAN"),
     "train_weighted": partial(train, dlrm(64, 2048), weighted=True),
     "infer_mean": partial(infer, dlrm(128, 512), pooling="MEAN"),
