@@ -84,3 +84,15 @@ def test_auc_counts_a_tie_as_half():
 def test_missing_data_ends_with_a_message(tmp_path, monkeypatch):
     with pytest.raises(SystemExit, match=r"holds no u\.data"):
         run(monkeypatch, "--data", tmp_path)
+
+
+def test_the_sequential_model_learns_as_in_plain_pytorch(folder, tmp_path, monkeypatch, capsys):
+    """Each user watches a few films in a row, from a different first one."""
+    for name in "u.user", "u.item":
+        (tmp_path / name).write_bytes((folder / name).read_bytes())
+    ratings = (f"{u}\t{(u + t) % 30 + 1}\t4\t{t}\n" for u in range(1, 41) for t in range(4 + u % 3))
+    (tmp_path / "u.data").write_text("".join(ratings))
+    monkeypatch.setattr(sys, "argv", ["", "--data", str(tmp_path), "--compare", "--epochs", "25"])
+    import_example("movielens_sequential").main()
+    ours, plain = ([*map(float, x.split()[1:3])] for x in capsys.readouterr().out.splitlines()[1:])
+    assert ours == pytest.approx(plain, abs=0.03) and ours[1] > 0.8
