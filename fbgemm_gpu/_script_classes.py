@@ -50,10 +50,10 @@ def add_autograd_shortcut(operator: str) -> None:
         _library.fbgemm_add_autograd_shortcut(operator.encode())
 
 
-def add_offsets_shortcut(operator: str) -> None:
-    """For a composite that returns the result of its ``_forward`` and its own second argument."""
+def add_composite_shortcut(operator: str) -> None:
+    """Lets eager calls take the C++ kernel of a composite that writes to no argument."""
     if _library:
-        _library.fbgemm_add_offsets_shortcut(operator.encode())
+        _library.fbgemm_add_composite_shortcut(operator.encode())
 
 
 def add_list_copier(operator: str) -> bool:

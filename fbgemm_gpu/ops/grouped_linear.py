@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from fbgemm_gpu._script_classes import add_composite_shortcut
 from fbgemm_gpu.ops._checks import InputError
 from fbgemm_gpu.ops._registry import composite
 
@@ -24,3 +25,6 @@ def permute102_baddbmm_permute102(bias: Tensor, A: Tensor, B: Tensor) -> Tensor:
             f"{list(bias.shape)}, {list(A.shape)} and {list(B.shape)}"
         )
     return torch.baddbmm(bias.unsqueeze(1), A.transpose(0, 1), B).transpose(0, 1).contiguous()
+
+
+add_composite_shortcut("permute102_baddbmm_permute102")

@@ -10,9 +10,13 @@ namespace fbgemm_gpu::aten {
 namespace {
 
 Values grouped_linear(const Tensor& bias, const Tensor& a, const Tensor& b) {
-  require_dims(bias, "bias", 2);
   require_dims(a, "A", 3);
-  return {bias.unsqueeze(1).baddbmm(a.transpose(0, 1), b).transpose(0, 1).contiguous()};
+  require_dims(b, "B", 3);
+  require(bias.sizes().vec() == Ints{b.size(0), b.size(2)}, "bias must have shape [T, N]");
+  require_dtype(bias, "bias", {a.scalar_type()});
+  const Tensor output = at::empty({a.size(0), b.size(0), b.size(2)}, a.options()).copy_(bias);
+  output.transpose(0, 1).baddbmm_(a.transpose(0, 1), b);
+  return {output};
 }
 
 Values batch_index_select(const Values& a) {

@@ -51,6 +51,10 @@ void add_kernel(Scope scope, const char* name, Kernel kernel) {
   kernels_of(scope).emplace(name, std::move(kernel));
 }
 
+Kernel kernel_without_python(const char* name) {
+  return kernels_of(Scope::without_python).at(name);
+}
+
 void register_kernels(Scope scope) {
   // Some composites take no tensor, and so have no device.
   const auto key = scope == Scope::everywhere ? c10::DispatchKey::CPU

@@ -54,6 +54,7 @@ enum class Scope { everywhere, without_python };
 
 void add_kernel(Scope scope, const char* name, Kernel kernel);
 void register_kernels(Scope scope);
+Kernel kernel_without_python(const char* name);
 
 // A static one of these lists a file's kernels, which register_kernels() later hands to PyTorch.
 struct Kernels {

@@ -8,6 +8,8 @@
 #include <algorithm>
 #include <span>
 
+#include "gradients.h"
+
 namespace {
 
 bool requires_grad(const c10::IValue& value) {
@@ -21,37 +23,55 @@ bool has_tangent(const c10::IValue& value) {
   return value.toTensor().defined() && value.toTensor()._fw_grad(0).defined();
 }
 
-// A kernel in Python serves every autograd key but the CPU's and the GPU's, so any other leads to it.
+// A kernel in Python serves every autograd key but the CPU's and the GPU's, so any other leads to
+// it.
 c10::DispatchKeySet toward_python(c10::DispatchKeySet keys) {
   return (keys & c10::after_autograd_keyset).add(c10::DispatchKey::AutogradOther);
 }
 
-void skip_or_record(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
-                    torch::jit::Stack* stack) {
-  const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
-  const bool records =
-      (c10::GradMode::is_enabled() && std::ranges::any_of(arguments, requires_grad)) ||
-      std::ranges::any_of(arguments, has_tangent);
-  op.redispatchBoxed(records ? toward_python(keys) : keys & c10::after_autograd_keyset, stack);
+// Whether the tensors are plain ones on the CPU, and no mode or transform is at work.
+bool is_eager(c10::DispatchKeySet keys) {
+  using enum c10::DispatchKey;
+  return c10::DispatchKeySet({CPU, AutogradCPU, ADInplaceOrView, BackendSelect})
+             .isSupersetOf(keys) &&
+         c10::impl::tls_local_dispatch_key_set().included_ == c10::default_included_set;
 }
 
-// Returns the result of another operator on the same arguments, and the second of them.
-class WithOffsets : public c10::OperatorKernel {
+class SkipOrRecord : public c10::OperatorKernel {
  public:
-  explicit WithOffsets(const std::string& inner)
-      : inner_(c10::Dispatcher::singleton().findSchemaOrThrow(inner.c_str(), "")) {}
+  explicit SkipOrRecord(const char* name) : formula_(fbgemm_gpu::aten::formula_of(name)) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                  torch::jit::Stack* stack) const {
+    const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
+    if (!std::ranges::any_of(arguments, has_tangent)) {
+      if (!c10::GradMode::is_enabled() || !std::ranges::any_of(arguments, requires_grad)) {
+        return op.redispatchBoxed(keys & c10::after_autograd_keyset, stack);
+      }
+      if (formula_ && is_eager(keys)) return record(*formula_, op, *stack);
+    }
+    op.redispatchBoxed(toward_python(keys), stack);
+  }
+
+ private:
+  const fbgemm_gpu::aten::Formula* formula_;
+};
+
+// Runs a composite as programs without Python do. Autograd follows the operators that it calls.
+class Expand : public c10::OperatorKernel {
+ public:
+  explicit Expand(const char* name) : kernel_(fbgemm_gpu::aten::kernel_without_python(name)) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                   torch::jit::Stack* stack) const {
     const size_t count = op.schema().arguments().size();
-    // Tracing is left to the kernel in Python, and so are errors, which it names properly.
-    if (!keys.has(c10::DispatchKey::Python)) {
+    // Errors are left to the kernel in Python, which names them properly.
+    if (is_eager(keys) && c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutocastCPU)) {
       try {
-        torch::jit::Stack call = torch::jit::last(*stack, count).vec();
-        c10::IValue offsets = call[1];
-        inner_.callBoxed(call);
+        const torch::jit::Stack results = kernel_(torch::jit::last(*stack, count).vec());
         torch::jit::drop(*stack, count);
-        return torch::jit::push(*stack, std::move(call[0]), std::move(offsets));
+        stack->insert(stack->end(), results.begin(), results.end());
+        return;
       } catch (const std::exception&) {
       }
     }
@@ -59,7 +79,7 @@ class WithOffsets : public c10::OperatorKernel {
   }
 
  private:
-  c10::OperatorHandle inner_;
+  fbgemm_gpu::aten::Kernel kernel_;
 };
 
 // As `_copying_lists` in ops/_registry.py.
@@ -89,7 +109,7 @@ extern "C" {
 void fbgemm_add_autograd_shortcut(const char* name) {
   using enum c10::DispatchKey;
   for (torch::Library* own : {&library<AutogradCPU>(), &library<AutogradCUDA>()}) {
-    own->impl(name, torch::CppFunction::makeFromBoxedFunction<skip_or_record>());
+    own->impl(name, torch::CppFunction::makeFromBoxedFunctor(std::make_unique<SkipOrRecord>(name)));
   }
 }
 
@@ -98,10 +118,9 @@ void fbgemm_add_list_copier(const char* name) {
       name, torch::CppFunction::makeFromBoxedFunction<copy_lists>());
 }
 
-// For a composite that returns the result of NAME_forward, and its own second argument.
-void fbgemm_add_offsets_shortcut(const char* name) {
-  auto kernel = std::make_unique<WithOffsets>("fbgemm::" + std::string(name) + "_forward");
-  library().impl(name, torch::CppFunction::makeFromBoxedFunctor(std::move(kernel)));
+// For a composite that writes to no argument.
+void fbgemm_add_composite_shortcut(const char* name) {
+  library().impl(name, torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Expand>(name)));
 }
 }
 #pragma GCC visibility pop

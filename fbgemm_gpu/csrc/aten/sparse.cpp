@@ -1,6 +1,5 @@
 // Operators on ids, pooled embeddings and metrics.
 #include <map>
-#include <set>
 
 #include "kernel.h"
 
@@ -38,15 +37,22 @@ Values bottom_k_per_row(const Tensor& input, const Tensor& k_offsets, bool is_un
   for (int64_t row = 0; row < rows; ++row) {
     const int64_t k = counts[counts.size() == 1 ? 0 : row];
     const int64_t* first = values.data() + row * columns;
-    std::set<int64_t> distinct;
-    for (int64_t i = 0; is_unique && i < columns && std::ssize(distinct) < k; ++i) {
-      distinct.insert(first[i]);
+    const size_t start = chosen.size();
+    const auto count = [&] { return int64_t(chosen.size() - start); };
+    if (!is_unique) chosen.insert(chosen.end(), first, first + std::min(k, columns));
+    // Each round takes as many new values as are missing, of which some may be equal.
+    for (int64_t i = 0; is_unique && i < columns && count() < k;) {
+      const size_t sorted = chosen.size();
+      for (; i < columns && count() < k; ++i) {
+        if (std::binary_search(chosen.begin() + start, chosen.begin() + sorted, first[i])) continue;
+        chosen.push_back(first[i]);
+      }
+      std::sort(chosen.begin() + sorted, chosen.end());
+      chosen.erase(std::unique(chosen.begin() + sorted, chosen.end()), chosen.end());
+      std::inplace_merge(chosen.begin() + start, chosen.begin() + sorted, chosen.end());
     }
-    const int64_t available = is_unique ? std::ssize(distinct) : columns;
-    require(available >= k, "row ", row, " has ", available, is_unique ? " distinct" : "",
+    require(count() == k, "row ", row, " has ", count(), is_unique ? " distinct" : "",
             " values, but k is ", k);
-    if (is_unique) chosen.insert(chosen.end(), distinct.begin(), distinct.end());
-    if (!is_unique) chosen.insert(chosen.end(), first, first + k);
   }
   const Tensor flat = tensor_of(chosen, input.scalar_type());
   if (counts.size() != 1) return {flat};

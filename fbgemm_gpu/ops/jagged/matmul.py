@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fbgemm_gpu._script_classes import add_offsets_shortcut
+from fbgemm_gpu._script_classes import add_composite_shortcut
 from fbgemm_gpu.ops._checks import InputError, require_dims
 from fbgemm_gpu.ops._registry import (
     autocast_as,
@@ -85,7 +85,7 @@ def jagged_dense_bmm(
     return delegate(ops.jagged_dense_bmm_forward.default, x_values, x_offsets, y, max_L), x_offsets
 
 
-add_offsets_shortcut("jagged_dense_bmm")
+add_composite_shortcut("jagged_dense_bmm")
 
 
 @autocast_as("bmm")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fbgemm_gpu._script_classes import add_offsets_shortcut
+from fbgemm_gpu._script_classes import add_composite_shortcut
 from fbgemm_gpu.ops._checks import require, require_dims
 from fbgemm_gpu.ops._registry import composite, gradient_of, operator, shape_of
 from fbgemm_gpu.ops._segments import check_offsets, segment_ids_and_positions, size_or_unbacked
@@ -224,4 +224,4 @@ def dense_to_jagged(
     return delegate(ops.dense_to_jagged_forward.default, dense, x_offsets, total_L), x_offsets
 
 
-add_offsets_shortcut("dense_to_jagged")
+add_composite_shortcut("dense_to_jagged")

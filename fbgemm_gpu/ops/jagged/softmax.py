@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fbgemm_gpu._script_classes import add_offsets_shortcut
+from fbgemm_gpu._script_classes import add_composite_shortcut
 from fbgemm_gpu.ops._registry import (
     composite,
     differentiated_plainly,
@@ -101,4 +101,4 @@ def jagged_softmax(values: Tensor, x_offsets: Tensor, max_L: int) -> tuple[Tenso
     return delegate(ops.jagged_softmax_forward.default, values, x_offsets, max_L), x_offsets
 
 
-add_offsets_shortcut("jagged_softmax")
+add_composite_shortcut("jagged_softmax")
