@@ -66,7 +66,10 @@ void* raw_data(const Tensor& tensor) {
   // Sharded training shrinks the storage under live tensors, so sizes alone prove nothing.
   int64_t stored = 0;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_size(tensor.get(), &stored));
-  const int64_t reached = tensor.storage_offset() + (tensor.is_contiguous() ? count : 1);
+  int64_t reached = tensor.storage_offset() + (tensor.is_contiguous() ? count : 1);
+  for (int64_t i = 0; !tensor.is_contiguous() && i < tensor.dim(); ++i) {
+    reached += (tensor.size(i) - 1) * tensor.stride(i);
+  }
   require(stored >= reached * static_cast<int64_t>(tensor.element_size()), "a tensor of ", count,
           " elements has only ", stored, " bytes of storage");
   return tensor.data_ptr();

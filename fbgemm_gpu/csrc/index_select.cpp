@@ -51,14 +51,7 @@ class Selections {
   // The gradient of a concatenation is a slice of columns, which is read where it lies.
   std::pair<void*, int64_t> rows_of(const Tensor& tensor, int64_t bytes) {
     if (!tensor.is_contiguous() && tensor.dim() == 2 && tensor.stride(1) == 1) {
-      const int64_t item = tensor.element_size(), stride = tensor.stride(0) * item;
-      int64_t stored = 0;
-      TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_size(tensor.get(), &stored));
-      const int64_t reached =
-          tensor.storage_offset() * item + (tensor.size(0) - 1) * stride + bytes;
-      require(stored >= reached, "a tensor of ", tensor.numel(), " elements has only ", stored,
-              " bytes of storage");
-      return {raw_data(tensor), stride};
+      return {raw_data(tensor), tensor.stride(0) * tensor.element_size()};
     }
     return {raw_data(kept_.emplace_back(contiguous(tensor))), bytes};
   }

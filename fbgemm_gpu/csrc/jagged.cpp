@@ -31,16 +31,16 @@ uint64_t padding_bytes(Number value, const Tensor& values) {
 
 Tensor pad(const Tensor& strided, const std::vector<Tensor>& offsets,
            const std::vector<int64_t>& max_lengths, uint64_t padding) {
-  require_rows(strided, "values");
+  const SlicesOf values(strided, "values");
   const Levels levels(offsets, "offsets");
   require_size(max_lengths.size(), "len(max_lengths)", offsets.size(), "len(offsets)");
   for (const int64_t limit : max_lengths) require_not_negative(limit, "a maximum length");
   std::vector<int64_t> sizes = sizes_of(strided);
   sizes[0] = segment_count(levels.offsets[0]);
   sizes.insert(sizes.begin() + 1, max_lengths.begin(), max_lengths.end());
-  const Tensor values = contiguous(strided), padded = empty(sizes, values.scalar_type());
-  fbgemm_cpu::jagged_to_padded(items_of(values, 1), {levels.offsets, max_lengths, "offsets"},
-                               padding, raw_data(padded));
+  const Tensor padded = empty(sizes, strided.scalar_type());
+  fbgemm_cpu::jagged_to_padded(values, {levels.offsets, max_lengths, "offsets"}, padding,
+                               raw_data(padded));
   return padded;
 }
 
@@ -67,8 +67,8 @@ std::vector<Tensor> pad_keys(const Tensor& strided, const Tensor& strided_length
   const int64_t keys = strided_lengths.size(0), batch = strided_lengths.size(1);
   require_size(bounds.size(), "len(offset_per_key)", keys + 1, "the number of keys + 1");
   require_size(limits.size(), "len(max_lengths_per_key)", keys, "the number of keys");
-  const Tensor values = contiguous(strided);
-  const Items all = items_of(values, 1);
+  const SlicesOf all(strided, "values");
+  const Tensor& values = all.tensor;
   for (int64_t k = 0; k <= keys; ++k) {
     const int64_t least = k > 0 ? bounds[k - 1] : 0;
     require(bounds[k] >= least && bounds[k] <= all.size, "offset_per_key[", k, "] is ", bounds[k],
@@ -81,8 +81,9 @@ std::vector<Tensor> pad_keys(const Tensor& strided, const Tensor& strided_length
   std::vector<Tensor> padded;
   for (int64_t k = 0; k < keys; ++k) {
     require_not_negative(sizes[1] = limits[k], "a maximum length");
-    const Items part = {static_cast<const char*>(all.data) + bounds[k] * all.item_bytes,
-                        bounds[k + 1] - bounds[k], all.item_bytes};
+    fbgemm_cpu::SpacedItems part = all;
+    part.data = static_cast<const char*>(all.data) + bounds[k] * all.stride;
+    part.size = bounds[k + 1] - bounds[k], part.extent -= bounds[k] * all.stride;
     const Integers own = {
         static_cast<const char*>(lengths.data) + k * batch * (lengths.is_64_bit ? 8 : 4), batch,
         lengths.is_64_bit};
@@ -115,8 +116,8 @@ Tensor to_jagged(const Tensor& dense, std::vector<Tensor> offsets, OptionalSize 
 }
 
 // Rows to select from, and the output whose size the kernel finds.
-struct Selection : ItemArray {
-  Selection(const Tensor& values, const char* name) : ItemArray(ItemArray::rows(values, name)) {}
+struct Selection : SlicesOf {
+  using SlicesOf::SlicesOf;
 
   fbgemm_cpu::Allocate<> allocator(OptionalSize hint = {}, const char* hint_name = "") {
     return [this, hint, hint_name](int64_t count) {
@@ -203,10 +204,10 @@ Tensor move_slices(const Tensor& strided, const Tensor& lengths, const Tensor& s
                    int64_t limit, bool /* fill_zeros */) {
   require_not_negative(rows, "num_output_rows");
   require_not_negative(limit, "slice_length");
-  const ItemArray values = ItemArray::rows(strided, "x_values");
+  const SlicesOf values(strided, "x_values");
   const Tensor output = values.empty_like(rows);
   fbgemm_cpu::move_slices(
-      items_of(values.tensor(), 1), {Argument(lengths, "x_lengths"), Argument(starts, "src_start")},
+      values, {Argument(lengths, "x_lengths"), Argument(starts, "src_start")},
       {Argument(output_lengths, "output_lengths"), Argument(output_starts, "tgt_start")}, limit,
       rows, raw_data(output));
   return output;
@@ -216,7 +217,7 @@ std::tuple<Tensor, Tensor> select_masked(const Tensor& values, const Tensor& len
                                          const Tensor& strided_mask, std::optional<bool> check) {
   require_dims(values, "values", 1);
   require_dtype(strided_mask, "mask", ScalarType::Bool);
-  Selection selection(values, "values");
+  Selection selection(contiguous(values), "values");
   const Tensor mask = contiguous(strided_mask), kept = lengths_like(lengths, lengths.numel());
   if (check.value_or(false)) {
     require_size(mask.numel(), "the size of mask", selection.size, "that of values");

@@ -39,7 +39,7 @@ Tensor combine(const Tensor& x_values, const Tensor& y, std::vector<Tensor> offs
 
 Tensor softmax(const Tensor& strided, const Tensor& offsets, int64_t limit) {
   require_not_negative(limit, "max_L");
-  const Operand values = Operand::first(strided, "values"), output = values.output_like();
+  const Operand values = Operand::spaced(strided, "values"), output = values.output_like();
   fbgemm_cpu::jagged_softmax(values, Argument(offsets, "x_offsets"), limit, output);
   return output.tensor;
 }
@@ -49,7 +49,7 @@ Tensor softmax_backward(const Tensor& grad_output, const Tensor& strided, const 
   require_not_negative(limit, "max_L");
   require_shape(grad_output, "grad_output", sizes_of(strided));
   const Operand output = Operand::first(strided, "output"), grad = output.output_like();
-  fbgemm_cpu::jagged_softmax_backward(output.with(grad_output, "grad_output"), output,
+  fbgemm_cpu::jagged_softmax_backward(Operand::spaced(grad_output, "grad_output", &output), output,
                                       Argument(offsets, "x_offsets"), limit, grad);
   return grad.tensor;
 }
@@ -84,7 +84,7 @@ Tensor dense_product(const Tensor& x_values, const Tensor& x_offsets, const Tens
   require_size(y.size(1), "y.size(1)", x_values.size(1), "x_values.size(1)");
   // Gradients pass a transposed view, which the kernel reads as it lies.
   const bool transposed = !y.is_contiguous() && y.stride(1) == 1;
-  const Operand x = Operand::first(x_values, "x_values"), output = x.output({x.rows, y.size(2)});
+  const Operand x = Operand::spaced(x_values, "x_values"), output = x.output({x.rows, y.size(2)});
   const Operand stored = x.with(transposed ? torch::stable::transpose(y, 1, 2) : y, "y", 1);
   fbgemm_cpu::jagged_dense_product(x, offsets, limit,
                                    transposed ? stored.transposed() : View(stored), output);
@@ -96,7 +96,8 @@ Tensor jagged_product(const Tensor& x_values, const Tensor& y_values, const Tens
   require_dims(x_values, "x_values", 2);
   require_dims(y_values, "y_values", 2);
   require_not_negative(limit, "max_L");
-  const Operand x = Operand::first(x_values, "x_values"), y = x.with(y_values, "y_values");
+  const Operand x = Operand::spaced(x_values, "x_values"),
+                y = Operand::spaced(y_values, "y_values", &x);
   require_size(y.rows, "y_values.size(0)", x.rows, "x_values.size(0)");
   const Argument offsets(x_offsets, "x_offsets");
   const Operand output = x.output({segment_count(offsets), x.columns, y.columns}, 1);
@@ -109,7 +110,7 @@ Tensor outer_product(const Tensor& x_values, const Tensor& y_values, const Tenso
   require_dims(x_values, "x", 2);
   require_dims(y_values, "y", 2);
   require_not_negative(limit, "limit");
-  const Operand x = Operand::first(x_values, "x"), y = x.with(y_values, "y");
+  const Operand x = Operand::spaced(x_values, "x"), y = Operand::spaced(y_values, "y", &x);
   require_size(y.columns, "y.size(1)", x.columns, "x.size(1)");
   OptionalTensor output;
   fbgemm_cpu::jagged_outer_product(
@@ -126,7 +127,7 @@ Tensor apply_matrices(const Tensor& matrices, const Tensor& y_values, const Tens
   require_dims(matrices, "x", 1);
   require_dims(y_values, "y", 2);
   require_not_negative(limit, "limit");
-  const Operand x = Operand::first(matrices, "x"), y = x.with(y_values, "y");
+  const Operand x = Operand::first(matrices, "x"), y = Operand::spaced(y_values, "y", &x);
   const Operand output = x.output({rows, y.columns});
   fbgemm_cpu::apply_packed_matrices(x, transposed, y, Argument(y_offsets, "y_offsets"), limit,
                                     output, Argument(output_offsets, "output_offsets"));
@@ -148,7 +149,8 @@ Tensor weighted_sums(const Tensor& v, const Tensor& a_values, const Tensor& a_of
   const Argument offsets(a_offsets, "a_offsets");
   const int64_t width = head_width(v, a_values, offsets);
   const Operand weights = Operand::first(v, "v"), output = weights.output({weights.rows, width});
-  fbgemm_cpu::weighted_sums(weights, weights.with(a_values, "a_values"), offsets, output);
+  fbgemm_cpu::weighted_sums(weights, Operand::spaced(a_values, "a_values", &weights), offsets,
+                            output);
   return output.tensor;
 }
 

@@ -43,12 +43,26 @@ struct Operand : View {
     return {other, type, dim};
   }
 
+  // The same for kernels that take any distance between rows, and so need no copy of some columns.
+  static Operand spaced(const Tensor& given, const char* name, const Operand* first = nullptr) {
+    if (given.dim() != 2 || given.stride(1) != 1 || given.stride(0) < given.size(1)) {
+      return first ? first->with(given, name) : Operand::first(given, name);
+    }
+    if (first) require_dtype(given, name, first->tensor.scalar_type());
+    return {{raw_data(given), real_type(given, name), given.size(0), given.size(1),
+             given.is_contiguous() ? given.size(1) : given.stride(0)},
+            given};
+  }
+
   Operand output(const std::vector<int64_t>& sizes, int dim = 0) const {
     return {empty(sizes, tensor.scalar_type()), type, dim};
   }
   Operand output_like(int dim = 0) const { return output(sizes_of(tensor), dim); }
 
   Tensor tensor;
+
+ private:
+  Operand(View view, const Tensor& owner) : View(view), tensor(owner) {}
 };
 
 inline void require_shape(const Tensor& tensor, const char* name,

@@ -28,9 +28,13 @@ Tensor quantize(const Tensor& strided, RowwiseFormat format, const float* min_ma
   std::vector<int64_t> sizes = matrix_sizes(strided);
   const int64_t columns = sizes.back();
   sizes.back() = format.row_bytes(columns);
-  const Tensor input = contiguous(strided), output = output_of(sizes, ScalarType::Byte, into);
+  const bool is_spaced =
+      strided.dim() == 2 && strided.stride(1) == 1 && strided.stride(0) > columns;
+  const Tensor input = is_spaced ? strided : contiguous(strided);
+  const Tensor output = output_of(sizes, ScalarType::Byte, into);
   fbgemm_cpu::quantize_rowwise(raw_data(input), type, output.numel() / sizes.back(), columns,
-                               min_max, format, data<uint8_t>(output));
+                               min_max, format, data<uint8_t>(output),
+                               is_spaced ? strided.stride(0) : 0);
   return output;
 }
 

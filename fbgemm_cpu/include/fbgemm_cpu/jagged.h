@@ -31,11 +31,28 @@ inline void require_not_negative(int64_t value, const char* name) {
   require(value >= 0, name, " is ", value, ", but must not be negative");
 }
 
+/// Items that may lie apart, each in one or more equal pieces that may lie apart too.
+struct SpacedItems : Items {
+  /// Those of a contiguous array.
+  SpacedItems(const Items& items = {}) : Items(items) {}
+
+  int64_t stride = item_bytes;         ///< The bytes from one item to the next.
+  int64_t pieces = 1;                  ///< How many each item has.
+  int64_t piece_stride = 0;            ///< The bytes from one of them to the next.
+  int64_t extent = size * item_bytes;  ///< The bytes that may be read.
+
+  /// Whether consecutive items are one block.
+  bool are_joined() const { return stride == item_bytes && pieces == 1; }
+};
+
 /// How a jagged array lies in a padded one, of shape [B, max_lengths...].
 struct JaggedShape {
   std::span<const Integers> offsets;     ///< One array per jagged dimension, the outermost first.
   std::span<const int64_t> max_lengths;  ///< One size per jagged dimension.
   const char* name;                      ///< What errors call the offsets.
+  /// Of a padded input, the bytes that a step in each of these dimensions but the last moves on.
+  /// Empty if it is contiguous.
+  std::span<const int64_t> strides = {};
 };
 
 /// Is called, from any thread, on short ranges of output items while they are still in the cache.
@@ -43,27 +60,28 @@ using Finish = std::function<void(int64_t begin, int64_t end)>;
 
 /// Copies the items that have a place in `padded`. The rest of it repeats the bytes of `padding`,
 /// whose period must divide the size of an item.
-void jagged_to_padded(Items values, JaggedShape shape, uint64_t padding, void* padded);
+void jagged_to_padded(SpacedItems values, JaggedShape shape, uint64_t padding, void* padded);
 
 /// The same for one jagged dimension that is given by its lengths.
-void jagged_to_padded(Items values, Integers lengths, int64_t max_length, uint64_t padding,
+void jagged_to_padded(SpacedItems values, Integers lengths, int64_t max_length, uint64_t padding,
                       void* padded);
 
 /// The reverse, into `size` items or else as many as the offsets cover. Items without a place are
 /// 0.
-void padded_to_jagged(Items padded, JaggedShape shape, std::optional<int64_t> size,
+void padded_to_jagged(SpacedItems padded, JaggedShape shape, std::optional<int64_t> size,
                       const Allocate<>& values, const Finish& finish = {});
 
 /// Concatenates lengths[i] items from starts[i], for each i.
-void gather_ranges(Items values, Integers starts, Integers lengths, const Allocate<>& gathered);
+void gather_ranges(SpacedItems values, Integers starts, Integers lengths,
+                   const Allocate<>& gathered);
 
 /// Concatenates the segments that `indices` name.
-void select_segments(Items values, Integers lengths, Integers indices, void* selected_lengths,
+void select_segments(SpacedItems values, Integers lengths, Integers indices, void* selected_lengths,
                      const Allocate<>& selected);
 
 /// The same, given where segments end in the input and in the output, where they may be shorter.
 /// It reads the ends of the selected segments only.
-void select_segments_by_ends(Items values, Integers indices, Integers input_ends,
+void select_segments_by_ends(SpacedItems values, Integers indices, Integers input_ends,
                              Integers output_ends, const Allocate<>& selected);
 
 /// The number of keys that share `bags` bags, `batch_size` to each.
@@ -87,11 +105,11 @@ struct Slices {
 };
 
 /// Concatenates up to `limit` items of each segment. `kept_lengths` may be null.
-void slice_segments(Items values, Slices slices, int64_t limit, void* kept_lengths,
+void slice_segments(SpacedItems values, Slices slices, int64_t limit, void* kept_lengths,
                     const Allocate<>& kept);
 
 /// Copies up to `limit` items from each source slice to its target among `size` items of zeros.
-void move_slices(Items values, Slices sources, Slices targets, int64_t limit, int64_t size,
+void move_slices(SpacedItems values, Slices sources, Slices targets, int64_t limit, int64_t size,
                  void* output);
 
 /// Keeps the items, of 1, 2, 4, 8 or 16 bytes, whose byte of `mask` is not 0.

@@ -19,7 +19,8 @@ constexpr int64_t size_of(NumberType type) {
   return type == NumberType::fp32 || type == NumberType::int32 ? 4 : 8;
 }
 
-/// A view of a matrix. Arguments are contiguous and row-major unless their function says otherwise.
+/// A view of a matrix. Arguments are contiguous and row-major unless their function says otherwise,
+/// but the rows of the jagged inputs of products and of jagged_softmax() may lie apart.
 struct View {
   void* data;                    ///< The first element.
   NumberType type;               ///< The type of the elements.
@@ -55,7 +56,8 @@ void add_ranges(View values, Integers starts, Integers lengths, View output);
 
 /// Adds to each row of `x`, or multiplies it by, its counterpart in `padded`, or else zeros. It
 /// takes integers too, which wrap around.
-void combine_with_padded(View x, Items padded, JaggedShape shape, bool multiplies, View output);
+void combine_with_padded(View x, SpacedItems padded, JaggedShape shape, bool multiplies,
+                         View output);
 
 /// Softmax down each column of each segment.
 void jagged_softmax(View values, NamedIntegers offsets, int64_t limit, View output);

@@ -16,7 +16,7 @@ class Sequences : public Segments {
         buckets_(attention) {}
 
   Sequence at(int64_t i, int64_t head) const {
-    return {attention_, inputs_, buckets_, head, attention_.offsets[i], length(i)};
+    return {attention_, inputs_, buckets_, head, start(i), length(i)};
   }
 
   double bytes(int64_t i) const {

@@ -60,7 +60,8 @@ void add_ranges(View values, Integers starts, Integers lengths, View output) {
   });
 }
 
-void combine_with_padded(View x, Items padded, JaggedShape shape, bool multiplies, View output) {
+void combine_with_padded(View x, SpacedItems padded, JaggedShape shape, bool multiplies,
+                         View output) {
   const auto combine_floats = FBGEMM_DISPATCH(combine_floats);
   const auto loop = loop_for(x.type);
   const auto finish = [&](int64_t begin, int64_t end) {

@@ -44,32 +44,42 @@ void check_shape(const JaggedShape& shape, int64_t size, const char* of) {
 }
 
 // Lists, from `next` on, the innermost segments below `count` segments of one level. The first of
-// those is number `first`, and has place `slot`. Returns the end of the list.
+// those is number `first`, and has its place in the padded array at `origin`. Returns the list's
+// end.
 template <bool ToPadded>
-Placement* list_placements(const JaggedShape& shape, size_t level, int64_t first, int64_t count,
-                           int64_t slot, Placement* next) {
+Placement* list_placements(const JaggedShape& shape, const int64_t* steps, int64_t stride,
+                           size_t level, int64_t first, int64_t count, int64_t origin,
+                           Placement* next) {
   const Integers offsets = shape.offsets[level];
   const int64_t limit = shape.max_lengths[level];
   const bool innermost = level + 1 == shape.offsets.size();
   for (int64_t i = 0; i < count; ++i) {
-    const int64_t start = offsets[first + i], place = (slot + i) * limit;
+    const int64_t start = offsets[first + i], place = origin + i * steps[level];
     const int64_t length = std::min(offsets[first + i + 1] - start, limit);
     if (innermost) {
-      *next++ = ToPadded ? Placement{place, start, length} : Placement{start, place, length};
+      *next++ =
+          ToPadded ? Placement{place, start * stride, length} : Placement{start, place, length};
     } else {
-      next = list_placements<ToPadded>(shape, level + 1, start, length, place, next);
+      next = list_placements<ToPadded>(shape, steps, stride, level + 1, start, length, place, next);
     }
   }
   return next;
 }
 
 template <bool ToPadded>
-void convert(Items source, const JaggedShape& shape, uint64_t padding, int64_t size, void* output,
-             const Finish& finish = {}) {
+void convert(SpacedItems source, const JaggedShape& shape, uint64_t padding, int64_t size,
+             void* output, const Finish& finish = {}) {
   if (size == 0 || source.item_bytes == 0) return;
+  // Places count items in an output, and bytes in an input.
+  int64_t steps[kMostLevels];
+  uint64_t step = ToPadded ? 1 : source.stride;
+  for (size_t level = shape.offsets.size(); level-- > 0;) {
+    step *= shape.max_lengths[level];
+    steps[level] = ToPadded || shape.strides.empty() ? step : shape.strides[level];
+  }
   Scratch<Placement> list(segment_count(shape.offsets.back()));
-  const Placement* end =
-      list_placements<ToPadded>(shape, 0, 0, segment_count(shape.offsets[0]), 0, list.data());
+  const Placement* end = list_placements<ToPadded>(shape, steps, source.stride, 0, 0,
+                                                   segment_count(shape.offsets[0]), 0, list.data());
   place({list.data(), end}, source, padding, size, output, finish);
 }
 
@@ -82,12 +92,13 @@ void require_offsets(NamedIntegers offsets, int64_t size, const char* of) {
   require(last <= size, offsets.name, " ends at ", last, ", but ", of, " holds only ", size);
 }
 
-void place(std::span<const Placement> placements, Items source, uint64_t padding, int64_t size,
-           void* output, const Finish& finish) {
+void place(std::span<const Placement> placements, SpacedItems source, uint64_t padding,
+           int64_t size, void* output, const Finish& finish) {
   if (size == 0 || source.item_bytes == 0) return;
   const auto kernel = FBGEMM_DISPATCH(place_part);
   const int64_t bytes = source.item_bytes, count = std::ssize(placements);
-  const bool streamed = !finish && pays_to_stream(output, size, bytes, count);
+  const bool streamed =
+      !finish && source.are_joined() && pays_to_stream(output, size, bytes, count);
   const int64_t step = finish ? divide_up(kFinishedBytes, bytes) : size;
   parallel_ranges(size, bytes + kPlacementBytes * count / size, [&](int64_t begin, int64_t end) {
     for (; begin < end; begin += step) {
@@ -98,14 +109,14 @@ void place(std::span<const Placement> placements, Items source, uint64_t padding
   });
 }
 
-void jagged_to_padded(Items values, JaggedShape shape, uint64_t padding, void* padded) {
+void jagged_to_padded(SpacedItems values, JaggedShape shape, uint64_t padding, void* padded) {
   check_shape(shape, values.size, "values");
   int64_t size = segment_count(shape.offsets[0]);
   for (const int64_t limit : shape.max_lengths) size *= limit;
   convert<true>(values, shape, padding, size, padded);
 }
 
-void jagged_to_padded(Items values, Integers lengths, int64_t max_length, uint64_t padding,
+void jagged_to_padded(SpacedItems values, Integers lengths, int64_t max_length, uint64_t padding,
                       void* padded) {
   Scratch<int64_t> offsets(lengths.size + 1);
   checked_offsets({lengths, "lengths"}, values.size, "values", offsets.data());
@@ -113,7 +124,7 @@ void jagged_to_padded(Items values, Integers lengths, int64_t max_length, uint64
   jagged_to_padded(values, {{&level, 1}, {&max_length, 1}, "offsets"}, padding, padded);
 }
 
-void padded_to_jagged(Items padded, JaggedShape shape, std::optional<int64_t> size,
+void padded_to_jagged(SpacedItems padded, JaggedShape shape, std::optional<int64_t> size,
                       const Allocate<>& values, const Finish& finish) {
   require_not_negative(size.value_or(0), "total_L");
   check_shape(shape, size.value_or(INT64_MAX), "total_L");

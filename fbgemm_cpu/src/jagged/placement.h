@@ -8,18 +8,18 @@ namespace fbgemm_cpu {
 
 constexpr int64_t kLineBytes = 64;
 
-// `count` items go from `source` onward to `target` onward.
+// `count` items go from byte `source` onward to item `target` onward.
 struct Placement {
   int64_t target, source, count;
 };
 
 // Fills `size` items of output from placements that rise and do not overlap, and with `padding`
 // between them. Threads split the output evenly, however uneven the placements are.
-void place(std::span<const Placement> placements, Items source, uint64_t padding, int64_t size,
-           void* output, const Finish& finish = {});
+void place(std::span<const Placement> placements, SpacedItems source, uint64_t padding,
+           int64_t size, void* output, const Finish& finish = {});
 
 // Its half for output items [begin, end).
-FBGEMM_PER_ISA(void place_part(std::span<const Placement> placements, Items source,
+FBGEMM_PER_ISA(void place_part(std::span<const Placement> placements, SpacedItems source,
                                uint64_t padding, int64_t begin, int64_t end, bool streamed,
                                void* output));
 

@@ -85,8 +85,33 @@ struct Streamed {
   }
 };
 
+// Copies pieces of at least `Chunk` bytes in whole chunks, the last overlapping the one before it.
+template <int Chunk>
+void copy_apart(char* to, const char* from, int64_t count, const SpacedItems source) {
+  const int64_t bytes = source.item_bytes / source.pieces;
+  for (; count > 0; --count, from += source.stride) {
+    if (Chunk == kLineBytes) {
+      for (int64_t at = 0; at < std::min(bytes, kPrefetchBytes); at += Chunk)
+        __builtin_prefetch(from + 8 * source.stride + at);
+    }
+    const char* piece = from;
+    for (int64_t i = 0; i < source.pieces; ++i, piece += source.piece_stride, to += bytes) {
+      int64_t done = 0;
+      do {
+        std::memcpy(to + done, piece + done, Chunk);
+        asm("" : "+r"(done));  // keeps the loop from becoming a call to memcpy
+      } while (Chunk == kLineBytes && (done += Chunk) < bytes - Chunk);
+      if (bytes > Chunk) std::memcpy(to + bytes - Chunk, piece + bytes - Chunk, Chunk);
+    }
+  }
+}
+
+constexpr decltype(&copy_apart<1>) kByPiece[] = {
+    copy_apart<1>,  copy_apart<2>,  copy_apart<4>,         copy_apart<8>,
+    copy_apart<16>, copy_apart<32>, copy_apart<kLineBytes>};
+
 template <class Writer>
-void place_with(std::span<const Placement> placements, Items source, uint64_t padding,
+void place_with(std::span<const Placement> placements, SpacedItems source, uint64_t padding,
                 int64_t begin, int64_t end, char* out) {
   const int64_t bytes = source.item_bytes;
   const auto* in = static_cast<const char*>(source.data);
@@ -96,10 +121,15 @@ void place_with(std::span<const Placement> placements, Items source, uint64_t pa
     const Placement placement = *next;
     const int64_t first = std::max(begin, placement.target);
     const int64_t stop = std::min(end, placement.target + placement.count);
-    const int64_t start = placement.source + (first - placement.target);
+    const int64_t start = placement.source + (first - placement.target) * source.stride;
     Writer::fill(out + begin * bytes, padding, (first - begin) * bytes, (end - begin) * bytes);
-    Writer::copy(out + first * bytes, in + start * bytes, (stop - first) * bytes,
-                 std::min(end - first, source.size - start) * bytes);
+    if (source.are_joined()) [[likely]] {
+      Writer::copy(out + first * bytes, in + start, (stop - first) * bytes,
+                   std::min((end - first) * bytes, source.extent - start));
+    } else {
+      const uint64_t piece = std::min(bytes / source.pieces, kLineBytes);
+      kByPiece[std::bit_width(piece) - 1](out + first * bytes, in + start, stop - first, source);
+    }
     begin = stop;
   }
   Writer::fill(out + begin * bytes, padding, (end - begin) * bytes, (end - begin) * bytes);
@@ -107,7 +137,7 @@ void place_with(std::span<const Placement> placements, Items source, uint64_t pa
 
 }  // namespace
 
-void place_part(std::span<const Placement> placements, Items source, uint64_t padding,
+void place_part(std::span<const Placement> placements, SpacedItems source, uint64_t padding,
                 int64_t begin, int64_t end, bool streamed, void* output) {
   const auto kernel = streamed ? place_with<Streamed> : place_with<Cached>;
   kernel(placements, source, padding, begin, end, static_cast<char*>(output));

@@ -22,6 +22,20 @@ void multiply_all(int64_t count, ProductOf product_of) {
   });
 }
 
+// Short segments of single numbers cost less than setting up a product for each.
+template <class Body>
+bool for_each_short_column(const Segments& segments, const View& x, const View& y, Body body) {
+  constexpr int64_t kShort = 64;
+  if (x.type != NumberType::fp32 || x.columns != 1 || y.columns != 1) return false;
+  if (x.row_stride != 1 || y.row_stride != 1 || x.rows > kShort * segments.count()) return false;
+  parallel_ranges(segments.count(), kShort, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) body(i, segments.start(i), segments.length(i));
+  });
+  return true;
+}
+
+float* floats_of(const View& view) { return static_cast<float*>(view.data); }
+
 // Matrices that lie one after another, with the rows and columns of two lists of segments.
 class PackedMatrices {
  public:
@@ -74,6 +88,12 @@ struct Heads {
 void jagged_dense_product(View x, NamedIntegers offsets, int64_t limit, View y, View output) {
   const Segments segments(offsets, limit, x.rows, "x_values");
   segments.zero_the_rest(output);
+  const auto scale = [in = floats_of(x), by = floats_of(y), out = floats_of(output)](
+                         int64_t i, int64_t start, int64_t length) {
+    const float factor = by[i];
+    for (int64_t at = start; at < start + length; ++at) out[at] = in[at] * factor;
+  };
+  if (for_each_short_column(segments, x, y, scale)) return;
   multiply_all(segments.count(), [&](int64_t i) {
     return Product{segments.of(x, i), y.shifted(i * y.rows * y.columns), segments.of(output, i)};
   });
@@ -81,6 +101,13 @@ void jagged_dense_product(View x, NamedIntegers offsets, int64_t limit, View y, 
 
 void jagged_jagged_product(View x, View y, NamedIntegers offsets, int64_t limit, View output) {
   const Segments segments(offsets, limit, x.rows, "x_values");
+  const auto dot = [a = floats_of(x), b = floats_of(y), out = floats_of(output)](
+                       int64_t i, int64_t start, int64_t length) {
+    double sum = 0;
+    for (int64_t at = start; at < start + length; ++at) sum += a[at] * b[at];
+    out[i] = sum;
+  };
+  if (for_each_short_column(segments, x, y, dot)) return;
   multiply_all(segments.count(), [&](int64_t i) {
     return Product{segments.of(x, i).transposed(), segments.of(y, i),
                    output.shifted(i * output.rows * output.columns)};

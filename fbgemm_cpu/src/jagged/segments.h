@@ -18,6 +18,7 @@ class Segments {
   }
 
   int64_t count() const { return segment_count(offsets_); }
+  int64_t start(int64_t i) const { return offsets_[i]; }
   int64_t uncut_length(int64_t i) const { return offsets_[i + 1] - offsets_[i]; }
   int64_t length(int64_t i) const { return std::min(uncut_length(i), limit_); }
   View of(const View& jagged, int64_t i) const { return jagged.row_range(offsets_[i], length(i)); }

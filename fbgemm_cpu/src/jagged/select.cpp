@@ -11,9 +11,15 @@ inline int64_t checked_index(Integers indices, int64_t i, int64_t size) {
   return index;
 }
 
-void gather(RunList& list, Items values, const Allocate<>& output) {
+void gather(RunList& list, SpacedItems values, const Allocate<>& output) {
   const Runs runs = list.finish();
-  copy_runs(runs, values, output(runs.total()));
+  if (values.are_joined()) return copy_runs(runs, values, output(runs.total()));
+  Scratch<Placement> placements(runs.count);
+  for (int64_t i = 0; i < runs.count; ++i) {
+    placements[i] = {runs.offsets[i], runs.starts[i] * values.stride,
+                     runs.offsets[i + 1] - runs.offsets[i]};
+  }
+  place({placements.data(), size_t(runs.count)}, values, 0, runs.total(), output(runs.total()));
 }
 
 // Checked slices: the row at which each starts, and the rows of its segment from there on.
@@ -50,7 +56,8 @@ int64_t checked_offsets(NamedIntegers lengths, int64_t size, const char* of, int
   return total;
 }
 
-void gather_ranges(Items values, Integers starts, Integers lengths, const Allocate<>& gathered) {
+void gather_ranges(SpacedItems values, Integers starts, Integers lengths,
+                   const Allocate<>& gathered) {
   require_size(lengths.size, "the number of lengths", starts.size, "the number of starts");
   RunList list(starts.size);
   for (int64_t i = 0; i < starts.size; ++i) {
@@ -60,7 +67,7 @@ void gather_ranges(Items values, Integers starts, Integers lengths, const Alloca
   gather(list, values, gathered);
 }
 
-void select_segments(Items values, Integers lengths, Integers indices, void* selected_lengths,
+void select_segments(SpacedItems values, Integers lengths, Integers indices, void* selected_lengths,
                      const Allocate<>& selected) {
   Scratch<int64_t> offsets(lengths.size + 1);
   checked_offsets({lengths, "lengths"}, values.size, "values", offsets.data());
@@ -74,7 +81,7 @@ void select_segments(Items values, Integers lengths, Integers indices, void* sel
   gather(list, values, selected);
 }
 
-void select_segments_by_ends(Items values, Integers indices, Integers input_ends,
+void select_segments_by_ends(SpacedItems values, Integers indices, Integers input_ends,
                              Integers output_ends, const Allocate<>& selected) {
   require_size(output_ends.size, "the size of output_offsets", indices.size, "that of indices");
   require_rising(output_ends, "output_offsets");
@@ -121,7 +128,7 @@ void select_from_keys(Items values, Items weights, Integers lengths, Integers of
   copy_runs(runs, weights, output.weights);
 }
 
-void slice_segments(Items values, Slices slices, int64_t limit, void* kept_lengths,
+void slice_segments(SpacedItems values, Slices slices, int64_t limit, void* kept_lengths,
                     const Allocate<>& kept) {
   const Tails tails(slices, values.size, "values");
   RunList list(slices.lengths.size);
@@ -133,14 +140,15 @@ void slice_segments(Items values, Slices slices, int64_t limit, void* kept_lengt
   gather(list, values, kept);
 }
 
-void move_slices(Items values, Slices sources, Slices targets, int64_t limit, int64_t size,
+void move_slices(SpacedItems values, Slices sources, Slices targets, int64_t limit, int64_t size,
                  void* output) {
   const int64_t count = sources.lengths.size;
   require_size(targets.lengths.size, "the size of output_lengths", count, "that of x_lengths");
   const Tails from(sources, values.size, "x_values"), to(targets, size, "the output");
   Scratch<Placement> list(count);
   for (int64_t i = 0; i < count; ++i) {
-    list[i] = {to.start(i), from.start(i), std::min(std::min(from.length(i), to.length(i)), limit)};
+    list[i] = {to.start(i), from.start(i) * values.stride,
+               std::min(std::min(from.length(i), to.length(i)), limit)};
   }
   place({list.data(), list.data() + count}, values, 0, size, output);
 }

@@ -1,3 +1,5 @@
+#include <cstring>
+
 #include "jagged/ranges.h"
 #include "jagged/segments.h"
 
@@ -58,17 +60,28 @@ void for_each_square(int64_t size, Squares squares, bool down_columns, Body body
   });
 }
 
+// The kernels take one stride, so a block that has another is first copied to its result's place.
+View beside(const View& block, const View& result) {
+  if (block.row_stride == result.row_stride) return block;
+  for (int64_t i = 0; i < block.rows; ++i) {
+    std::memcpy(result.row_range(i, 1).data, block.row_range(i, 1).data,
+                block.columns * size_of(block.type));
+  }
+  return result;
+}
+
 }  // namespace
 
 void jagged_softmax(View values, NamedIntegers offsets, int64_t limit, View output) {
-  for_each_segment(output, offsets, limit, "values",
-                   [&](auto part) { softmax_columns(part(values), part(output)); });
+  for_each_segment(output, offsets, limit, "values", [&](auto part) {
+    softmax_columns(beside(part(values), part(output)), part(output));
+  });
 }
 
 void jagged_softmax_backward(View grad_output, View output, NamedIntegers offsets, int64_t limit,
                              View grad) {
   for_each_segment(grad, offsets, limit, "output", [&](auto part) {
-    softmax_columns_backward(part(grad_output), part(output), part(grad));
+    softmax_columns_backward(beside(part(grad_output), part(grad)), part(output), part(grad));
   });
 }
 
