@@ -19,6 +19,7 @@ class FeatureGateName(enum.Enum):
     TBE_USE_TUNED_SEGMENT_LENGTHS_CTA_B200 = 7
     BUCKETIZED_PERMUTE_WARP_KERNEL = 8
     DISABLE_OFFSETS_ADJUSTMENT = 9
+    RES_HBM_STREAMING = 10
 
     def is_enabled(self) -> bool:
         return FeatureGate.is_enabled(self)

@@ -27,5 +27,5 @@ INTERNAL_NAMES = re.compile(
     r"|get_free_cpu_memory_gb|construct_hash_size_cumsum|calculate_indices_and_weights_offsets"
     r"|linearize_cache_indices|log_inplace_update_stats|required_grad)"
     # Clients of services that only Meta has.
-    r"|\w+\.(raw_embedding_stream\w*|enrichment_query_id|fetch_sids_sync)"
+    r"|\w+\.(raw_embedding_stream\w*|enrichment_query_id|fetch_sids_sync)|.*\.res_bitmap_compact"
 )

@@ -107,8 +107,8 @@ def refusals():
         calls.append(("Dense", {"embedding_specs": [(4, 8)], "use_cpu": True} | options))
         calls.append(("IntNBit", {"embedding_specs": [served], "device": "cpu"} | options))
     outcomes = {}
-    for number, (name, options) in enumerate(calls):
-        key = f"{number}: {name} {list(options)[-1]}"
+    for name, options in calls:
+        key = f"{name} {options}"
         try:
             getattr(api, f"{name}TableBatchedEmbeddingBagsCodegen")(**options)
             outcomes[key] = None
@@ -121,8 +121,8 @@ def test_what_catches_the_peers_refusal_catches_ours(peer):
     ours, theirs = refusals(), peer.call(refusals)
     # It raises its other types by accident, as when it indexes past a list.
     meant = {"AssertionError", "NotImplementedError", "RuntimeError", "ValueError"}
-    both = [key for key in ours if ours[key] and theirs[key] and theirs[key][0] in meant]
-    assert len(both) > 15
+    both = [key for key in ours if ours[key] and (theirs.get(key) or [None])[0] in meant]
+    assert len(both) > 15 and theirs.keys() <= ours.keys()
     assert not {
         key: (ours[key][0], theirs[key][0]) for key in both if theirs[key][0] not in ours[key]
     }

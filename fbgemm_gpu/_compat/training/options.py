@@ -39,6 +39,14 @@ class RESParams:
     table_names: list[str] = field(default_factory=list)
     table_offsets: list[int] = field(default_factory=list)
     table_sizes: list[int] = field(default_factory=list)
+    res_chunk_size: int = 500_000
+    res_num_consumers: int = 8
+    res_num_uvm_hit_copy_threads: int = 4
+    res_num_hbm_copy_threads: int = 4
+    res_enabled_tables: list[str] = field(default_factory=list)
+    enable_hbm_streaming: bool = False
+    res_hbm_drain_interval: int = 1
+    res_use_copy_done_token: bool = False
 
 
 def placement(
