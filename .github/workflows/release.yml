@@ -80,6 +80,25 @@ jobs:
           path: dist/*.whl
           if-no-files-found: error
 
+  # What CI has no time for. These hold back no package.
+  more:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 90
+    strategy:
+      fail-fast: false
+      matrix:
+        session: [clang, libtorch, packaging, torchrec]
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+          fetch-depth: 0
+      - uses: ./.github/actions/tools
+      - run: PIP_EXTRA_INDEX_URL=$(scripts/install-torch --index) nox -s "$SESSION"
+        env:
+          SESSION: ${{ matrix.session }}
+          FBGEMM_TORCH_CHANNEL: release
+
   check:
     needs: [plan, build]
     uses: ./.github/workflows/check.yml

@@ -1,6 +1,7 @@
 """When a key-value table drops rows, and which."""
 
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -40,6 +41,7 @@ def check_policy(policy: EvictionPolicy, tables: int) -> None:
     if policy.eviction_trigger_mode == FREE_MEMORY:
         name = "eviction_free_mem_check_interval_batch"
         finite_number(getattr(policy, name), name, 1)
+        ensure(sys.platform == "linux", "eviction_trigger_mode 5 reads Linux's /proc/meminfo")
 
 
 def free_memory() -> int:
