@@ -2,6 +2,16 @@
 
 With S bags and N indices, the results are lengths [W·S], bucket after bucket; the new indices [N]
 in that order; their weights; and, if ``bucketize_pos``, the place that each had in its bag.
+
+With G = ``total_num_blocks[t]`` (W by default), k = G / W and s = ``block_sizes[t]``, an index x of
+feature t goes as follows. Indices and sizes count as unsigned. W is at most 2²⁴, and G below 2³¹.
+
+    Boundaries p   Case                 Bucket                             New index
+    none           x < s·G              x // (s·k)                         x % (s·k)
+    none           any other x          (x % G) // k                       x // G
+    given          s is not 0           the w with p[w] ≤ x < p[w + 1]     x − p[w]
+    given          s is 0               the same, for (x % G)·p[-1] // G   x // G
+    given          no bucket holds it   x % W                              x // W
 """
 
 from typing import Any
