@@ -60,6 +60,11 @@ class Tables:
         indices, offsets = request
         return indices.split(offsets[:: self.batch].diff().tolist())
 
+    def bags_by_table(self, request: Request) -> list[Request]:
+        """As `torch.nn.EmbeddingBag` takes them."""
+        starts = request[1][:-1].view(-1, self.batch)
+        return list(zip(self.indices_by_table(request), starts - starts[:, :1], strict=True))
+
 
 def dlrm(dim: int, batch: int) -> Tables:
     return Tables(DLRM_ROWS, [dim] * 26, DLRM_BAGS, batch)

@@ -1,7 +1,8 @@
 """A step under torch.compile with Inductor, against the same step in eager mode.
 
 The `tables` rows are the `train` group's: both sides run the same kernels, so they show what
-calling a compiled graph costs. The `model` rows put those tables into a small DLRM.
+calling a compiled graph costs. `floor` shows how much of that is PyTorch's: it is a layer of one
+weight, with nothing of ours. The `model` rows put the tables into a small DLRM.
 """
 
 from collections.abc import Callable
@@ -21,7 +22,7 @@ SETTINGS: dict[str, tuple[Tables, str, str]] = {
     "dlrm_fp16": (dlrm(128, 2048), ROWWISE, "FP16"),
     "one_hot_small": (Tables(DLRM_ROWS, [16] * 26, [1] * 26, 256), ROWWISE, "FP32"),
 }
-ROWS = [f"{part}/{name}" for part in ("tables", "model") for name in SETTINGS]
+ROWS = ["floor", *(f"{part}/{name}" for part in ("tables", "model") for name in SETTINGS)]
 DENSE_FEATURES, HIDDEN = 13, 64
 
 Step = Callable[[], object]
@@ -78,11 +79,18 @@ def steps_of(
     return steps
 
 
+def _empty_steps() -> list[Step]:
+    layer = nn.Linear(1, 1, bias=False)
+    sides: list[Any] = [layer, torch.compile(layer, fullgraph=True)]
+    return [training_steps(side, [(torch.ones(1, 1),)]).step for side in sides]
+
+
 def run(options: Options) -> bool:
     print(f"{'':32}{'eager (us)':>12}{'compiled (us)':>15}{'speedup':>9}")
     for row in filter(options.selects, ROWS):
-        part, name = row.split("/")
-        eager, compiled = seconds_each(*steps_of(part, *SETTINGS[name]), rounds=options.rounds)
+        part, _, name = row.partition("/")
+        steps = steps_of(part, *SETTINGS[name]) if name else _empty_steps()
+        eager, compiled = seconds_each(*steps, rounds=options.rounds)
         print(
             f"{row:32}{eager * 1e6:12.0f}{compiled * 1e6:15.0f}{eager / compiled:9.2f}", flush=True
         )

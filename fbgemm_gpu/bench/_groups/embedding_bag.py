@@ -30,11 +30,6 @@ Lookup = Callable[[Tensor, Tensor], Tensor]
 Pair = tuple[Workload, Workload]  # ours and PyTorch's
 
 
-def _by_table(tables: Tables, request: Request) -> list[Request]:
-    starts = request[1][:-1].view(-1, tables.batch)
-    return list(zip(tables.indices_by_table(request), starts - starts[:, :1], strict=True))
-
-
 def _joined(lookups: list[Lookup], *parts: Request) -> Tensor:
     return torch.cat([look(*part) for look, part in zip(lookups, parts, strict=True)], 1)
 
@@ -52,7 +47,7 @@ def _training(tables: Tables, optimizer: str) -> Pair:
             torch_optimizer.step()
         torch_optimizer.zero_grad()
 
-    batches = [_by_table(tables, request) for request in tables.requests()]
+    batches = [tables.bags_by_table(request) for request in tables.requests()]
     return train(tables, optimizer), training_steps(partial(_joined, [*bags]), batches, then=finish)
 
 
@@ -75,7 +70,7 @@ def _serving(tables: Tables, precision: str) -> Pair:
         turns = cycle(batches)
         return Workload(lambda: call(*next(turns)), lambda: call(*batches[0]))
 
-    split = [_by_table(tables, request) for request in requests]
+    split = [tables.bags_by_table(request) for request in requests]
     return workload(module, requests), workload(partial(_joined, lookups), split)
 
 
