@@ -19,6 +19,17 @@ def version_problem(stamped: dict[str, Any]) -> str | None:
     )
 
 
+def stamped(state: dict[str, Any]) -> dict[str, Any]:
+    return state | {STAMP: FORMAT_VERSION}
+
+
+def unstamped(state: dict[str, Any]) -> dict[str, Any]:
+    """Refuses the pickle of a later release."""
+    if problem := version_problem(state):
+        raise RuntimeError(problem)
+    return {name: value for name, value in state.items() if name != STAMP}
+
+
 class _Resizable(Tensor):
     def __create_write_items__(self, name: str, _: object) -> list[Any]:
         from torch.distributed.checkpoint import metadata, planner

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from fbgemm_gpu import _native
 from fbgemm_gpu._core.errors import ensure
 from fbgemm_gpu._core.rows import Batch
+from fbgemm_gpu._core.saving import stamped, unstamped
 from fbgemm_gpu._pickling import PickledModule, published_in
 from fbgemm_gpu.nn import _parameters as parameters
 from fbgemm_gpu.nn._parameters import even_offsets, has_kernels, layout_of, step_of
@@ -49,8 +50,11 @@ class Table(PickledModule):
         if self.sparse:
             parameters.watch(weight)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return stamped(super().__getstate__())
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(unstamped(state))
         self._adopt()
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:

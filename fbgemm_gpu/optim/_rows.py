@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from fbgemm_gpu._core.errors import ensure
+from fbgemm_gpu._core.saving import stamped, unstamped
 from fbgemm_gpu._core.step import sparse_gradient
 from fbgemm_gpu._core.tables import zeros
 from fbgemm_gpu.nn import _parameters as parameters
@@ -94,10 +95,10 @@ class RowsOptimizer(Optimizer):
                 parameters.learners[id(parameter)] = self
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_in_backward": self._in_backward}
+        return stamped(super().__getstate__() | {"_in_backward": self._in_backward})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(unstamped(state))
         self._start()
         for number in range(len(self.param_groups)):
             self._claim(number)

@@ -8,9 +8,9 @@ import torch
 from torch.distributed import checkpoint
 from torch.package import PackageImporter
 
-from fbgemm_gpu._core.saving import FORMAT_VERSION
+from fbgemm_gpu._core.saving import FORMAT_VERSION, STAMP
 from fbgemm_gpu.deploy import restore_sparse_modules
-from tests.fixtures import save, tables
+from tests.fixtures import plain, save, tables
 from tests.fixtures.save import MODULES, behaviour
 
 FOLDERS = sorted(path.parent for path in Path(save.__file__).parent.glob("*/expected.pt"))
@@ -58,6 +58,24 @@ def test_tables_go_on_from_where_they_were_saved(folder, name):
         resumed.append(torch.jit.load(folder / f"{name}.script"))
     for module in resumed:
         torch.testing.assert_close(tables.outputs(module), expected[name])
+
+
+@pytest.mark.parametrize("folder", FOLDERS[1:], ids=lambda folder: folder.name)
+def test_plain_models_and_their_optimizers_go_on(folder):
+    pickled, states, expected = torch.load(folder / "plain.pt", weights_only=False)
+    for name in plain.OPTIMIZERS:
+        fresh = plain.build(name)
+        for part, state in zip(fresh, states[name], strict=True):
+            part.load_state_dict(copy.deepcopy(state))
+        for pair in fresh, pickled[name]:
+            torch.testing.assert_close(plain.step(*pair), expected[name])
+
+
+def test_a_plain_pickle_of_a_later_release_is_refused():
+    model, optimizer = plain.build("Adam")
+    for part in model.bags, optimizer:
+        with pytest.raises(RuntimeError, match="install a newer one"):
+            part.__setstate__(part.__getstate__() | {STAMP: FORMAT_VERSION + 1})
 
 
 def test_a_distributed_checkpoint_of_format_1_loads_without_the_newer_keys(tmp_path):

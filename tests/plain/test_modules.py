@@ -43,6 +43,7 @@ def compare(kind, table, options, *inputs, factors=None):
     torch.testing.assert_close(*results)
 
 
+@pytest.mark.usefixtures("route")
 @settings(max_examples=60)
 @given(
     TABLES, st.fixed_dictionaries(OPTIONS), st.lists(st.integers(0, 4), max_size=3), st.booleans()
@@ -56,6 +57,7 @@ def test_embedding_is_pytorchs(table, options, shape, is_narrow):
     )
 
 
+@pytest.mark.usefixtures("route")
 @settings(max_examples=150)
 @given(
     TABLES,
@@ -98,6 +100,7 @@ def test_a_narrow_table_sums_in_fp32(dtype):
         ("EmbeddingBag", [T([1, 2]), T([0]), T([1.0, 1.0])]),
     ],
 )
+@pytest.mark.usefixtures("route")
 def test_what_pytorch_refuses_is_refused_as_the_same_error(kind, inputs):
     with pytest.raises(Exception) as refusal:
         getattr(nn, kind)(5, 2)(*inputs)
@@ -192,6 +195,7 @@ def test_gradients_accumulate_sparse_and_summed(way):
     assert_summed(found["items.weight"].grad)
 
 
+@pytest.mark.usefixtures("route")
 def test_hooks_see_the_summed_gradient():
     table, seen = ours.Embedding(5, 2), []
     table.weight.register_hook(lambda gradient: gradient * 2)

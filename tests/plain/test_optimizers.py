@@ -94,6 +94,7 @@ def test_any_sequence_of_calls_gives_pytorchs_rows(name, options, dtype, calls, 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("stock_too", [False, True])
+@pytest.mark.usefixtures("route")
 def test_sparse_adam_is_pytorchs_and_adam_for_the_rest(dtype, stock_too):
     stock, model = (own.to(dtype) for own in pair())
     stock.items.sparse = stock.tags.sparse = True
@@ -111,6 +112,7 @@ def test_sparse_adam_is_pytorchs_and_adam_for_the_rest(dtype, stock_too):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.usefixtures("route")
 def test_rowwise_adagrad_and_ftrl_follow_their_formulas(dtype):
     def stepped(kind, **options):
         table = nn.Embedding.from_pretrained(torch.ones(3, 2, dtype=dtype), freeze=False)
@@ -131,6 +133,7 @@ def test_rowwise_adagrad_and_ftrl_follow_their_formulas(dtype):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(("name", "options"), ALL)
 @pytest.mark.parametrize("is_distributed", [False, True])
+@pytest.mark.usefixtures("route")
 def test_a_resume_is_bit_for_bit(name, options, dtype, is_distributed):
     _, model = pair()
     optimizer = getattr(optim, name)(model.to(dtype).parameters(), lr=0.05, **options)

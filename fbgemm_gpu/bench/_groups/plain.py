@@ -40,7 +40,9 @@ class Model(nn.Module):
         self.bags = nn.ModuleList()
         for shape in zip(tables.rows, tables.dims, strict=True):
             fill(weight := torch.empty(shape), 0.1)
-            self.bags.append(nn.EmbeddingBag.from_pretrained(weight, False, mode="sum", sparse=True))
+            self.bags.append(
+                nn.EmbeddingBag.from_pretrained(weight, False, mode="sum", sparse=True)
+            )
         layers = nn.Linear(sum(tables.dims), HIDDEN), nn.Tanh(), nn.Linear(HIDDEN, 1)
         self.top = nn.Sequential(*layers) if has_layers else nn.Identity()
 
