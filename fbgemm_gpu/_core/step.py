@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fbgemm_gpu._core import scaling
+from fbgemm_gpu._core import passes, scaling
 from fbgemm_gpu._core.accumulation import Accumulator
 from fbgemm_gpu._core.derivatives import Undifferentiated, followed_lookup, is_transformed
 from fbgemm_gpu._core.errors import UsageError, ensure
@@ -71,6 +71,7 @@ class Step:
         self._widest, self.counts_repairs = max(self.dims), Reporter(self.bounds).mode == WARNING
         self._width = self._widest if self.pooling == UNPOOLED else sum(self.dims)
         self._optimizer = self.learner if isinstance(self.learner, RowOptimizer) else None
+        self._is_recomputed = False
 
     def __call__(
         self,
@@ -100,6 +101,7 @@ class Step:
         if torch.compiler.is_compiling():
             return _Lookup.apply(trigger, per_sample_weights, output, self, *inputs)
         if not is_transformed():
+            self._is_recomputed = self._is_recomputed or passes.may_be_recomputed()
             found = _apply_lookup(trigger, per_sample_weights, output, self, *inputs)
         elif self._optimizer is None and output is None:
             batch = self.batch(*inputs[:2], per_sample_weights, blocks)
@@ -239,8 +241,9 @@ class Step:
         trains: bool,
         weighs: bool,
         batch: Batch,
+        task: int | None,
     ) -> Tensor | None:
-        """Returns the gradient of the sample weights."""
+        """Returns the gradient of the sample weights. task: the pass whose end updates."""
         optimizer, scaler, of_factors = self._optimizer, None, None
         assert optimizer is not None
         if scaling.scalers:
@@ -255,7 +258,9 @@ class Step:
                 of_factors = Undifferentiated.apply(of_factors, gradient, trigger)
         if not trains:
             return of_factors
-        if scaler is None:
+        if scaler is None and task is not None and has_values(gradient):
+            passes.gather(task, id(self), self._learn_each, (batch, accepted))
+        elif scaler is None:
             self._learn(batch, accepted)
         else:
             # By then the caller may have filled its tensors with the next batch.
@@ -270,6 +275,11 @@ class Step:
             self.update(batch, gradient)
         else:
             self.accumulator.add(batch, gradient, self.dims, self.update)
+
+    def _learn_each(self, lookups: list[tuple[Batch, Tensor]]) -> None:
+        with torch.no_grad():
+            for lookup in lookups:
+                self._learn(*lookup)
 
     def update(self, batch: Batch, gradient: Tensor) -> None:
         assert self._optimizer is not None
@@ -299,6 +309,7 @@ class _Lookup(torch.autograd.Function):
             indices, offsets, factors, blocks, wanted, trigger if is_read else None
         )
         ctx.step, ctx.is_training, ctx.trigger = step, is_training, trigger
+        ctx.task = passes.NO_PASS if torch.compiler.is_compiling() else passes.enclosing()
         warning = step.tensors["warning"]
         if torch.compiler.is_compiling() and not step.counts_repairs:
             # A graph that writes to none of its inputs is faster, and can be recomputed.
@@ -315,7 +326,9 @@ class _Lookup(torch.autograd.Function):
         if step._optimizer is None:
             found = step.source.read(batch, partial(step._hand_back, *needs))
         else:
-            found = None, step._train(*needs, batch)
+            # A recomputed lookup must find the rows that the first one did.
+            waits = not torch.compiler.is_compiling() and step._is_recomputed
+            found = None, step._train(*needs, batch, ctx.task if waits else None)
         return (*found, gradient if chains else None, *[None] * 7)
 
 

@@ -2,13 +2,13 @@
 
 import weakref
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from fbgemm_gpu._core import scaling
+from fbgemm_gpu._core import passes, scaling
 from fbgemm_gpu._core.derivatives import is_transformed
 from fbgemm_gpu._core.rows import Batch, InPlace, Rows
 from fbgemm_gpu._core.saved import is_being_saved
@@ -146,29 +146,8 @@ def step_of(
     tensors = {"trigger": weight, "weights": weight, "warning": even_offsets(0, 0, weight.device)}
     dims, source = [weight.shape[1]] * layout.shape[0], InPlace(tensors, layout)
     modes = pooling, bounds, int(FORMATS[weight.dtype])
-    return Step(dims, *modes, tensors, source, _gradient, mask=mask)
-
-
-class _Pass:
-    """The lookups of one backward pass whose tables are updated at its end, each once."""
-
-    def __init__(self) -> None:
-        self.lookups: dict[Tensor, list[Lookup]] = {}
-
-    @classmethod
-    def current(cls) -> "_Pass":
-        own = _passes.get(task := torch._C._current_graph_task_id())
-        if own is None:
-            own = _passes[task] = cls()
-            torch.autograd.Variable._execution_engine.queue_callback(own)
-        return own
-
-    def __call__(self) -> None:
-        for weight, lookups in self.lookups.items():
-            learners[id(weight)]._update_in_backward(weight, lookups)
-
-
-_passes: "weakref.WeakValueDictionary[int, _Pass]" = weakref.WeakValueDictionary()
+    learner = partial(_gradient, passes.enclosing())
+    return Step(dims, *modes, tensors, source, learner, mask=mask)
 
 
 def _is_accumulated(weight: Tensor) -> bool:
@@ -181,9 +160,10 @@ def _is_accumulated(weight: Tensor) -> bool:
         return False
 
 
-def _gradient(gradient: Tensor, rows: Rows, batch: Batch) -> Tensor | None:
+def _gradient(task: int, gradient: Tensor, rows: Rows, batch: Batch) -> Tensor | None:
     weight = rows.weights
     if id(weight) in learners and scaling.current() is None and _is_accumulated(weight):
-        _Pass.current().lookups.setdefault(weight, []).append((gradient, rows, batch))
+        update = partial(learners[id(weight)]._update_in_backward, weight)
+        passes.gather(task, id(weight), update, (gradient, rows, batch))
         return None
     return sparse_gradient(gradient, rows, batch)

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+from functools import partial
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch.distributed.checkpoint.state_dict import (
     set_optimizer_state_dict,
 )
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint as checkpoint_activations
 
 from fbgemm_gpu import nn, optim
 from tests.plain.support import assert_same_gradients, batch, loss, pair, train
@@ -241,6 +243,23 @@ def test_only_an_accumulating_pass_updates_in_backward():
     later = optim.SGD(table.parameters())
     table(T([2])).sum().backward()
     assert table.weight[2] == 0 and table.weight.grad is not None and later is not optimizer
+
+
+@pytest.mark.parametrize("in_backward", [False, True])
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_recomputing_changes_nothing(is_reentrant, in_backward):
+    def trained(call):
+        def layer(x):
+            return (x * model.tags(T([[1, 2], [2, 3]]))).tanh()
+
+        model = copy.deepcopy(first)
+        optimizer = optim.Adagrad(model.parameters(), lr=0.5, eps=0.1, in_backward=in_backward)
+        layer(call(layer, call(layer, model.top.weight))).sum().backward()
+        optimizer.step()
+        return model.state_dict()
+
+    first, recomputed = pair()[1], partial(checkpoint_activations, use_reentrant=is_reentrant)
+    assert_close(trained(recomputed), trained(lambda layer, x: layer(x)))
 
 
 def test_a_row_that_overflows_is_skipped_and_counted():

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -46,6 +47,21 @@ def test_evaluating_and_recomputing_leave_no_trace(name, is_reentrant):
         loss.backward(), theirs(plain).square().sum().backward()
         assert contents(module) == contents(plain)
         assert torch.equal(ours.weights.grad, theirs.weights.grad)
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_a_recomputed_lookup_does_not_see_the_update_of_a_later_one(is_reentrant):
+    def loss(module, call):
+        def layer(x):
+            return (x * batch(module)).tanh()
+
+        return (call(layer, call(layer, torch.ones(1, requires_grad=True))) * batch(module)).sum()
+
+    module, plain = twins("adam")
+    batch = request(plain)
+    loss(module, partial(recomputed, use_reentrant=is_reentrant)).backward()
+    loss(plain, lambda layer, x: layer(x)).backward()
+    assert contents(module) == contents(plain)
 
 
 def through_a_distributed_checkpoint(source, target, folder):

@@ -1,9 +1,10 @@
 // Calls an operator from Python in half the time that `torch.ops` takes to read its arguments.
 //
-// It serves plain CPU tensors, integers and None, with no mode or tracer at work, and hands any
-// other call to `torch.ops`. The operator must have a native kernel, and at most one result.
+// It serves plain CPU tensors, integers and None, with no mode, tracer or hook at work, and hands
+// any other call to `torch.ops`. The operator must have a native kernel, and at most one result.
 
 #include <ATen/PythonTorchFunctionTLS.h>
+#include <ATen/SavedTensorHooks.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include "../python.h"
@@ -60,7 +61,7 @@ Object call_directly(Object self, Object arguments) {
   const auto& formals = direct.handle.schema().arguments();
   bool is_served =
       python::call<"PyTuple_Size", ptrdiff_t>(arguments) == std::ssize(formals) &&
-      !at::impl::torch_function_mode_enabled() &&
+      !at::impl::torch_function_mode_enabled() && !at::SavedTensorDefaultHooks::get_hooks() &&
       is_plain(c10::impl::tls_local_dispatch_key_set().included_, c10::default_included_set);
   torch::jit::Stack stack;
   stack.reserve(formals.size());
