@@ -5,9 +5,13 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from fbgemm_gpu._script_classes import direct_call
 from fbgemm_gpu.ops.rowmap._index import FREE, FREE_SLOT, LAST_SLOT, REMOVALS, ROWS
 
 ops = torch.ops.fbgemm
+_find, direct_map_lookup = (
+    direct_call(op.default) for op in (ops._rowmap_find, ops._rowmap_lookup)
+)
 # Larger temporary arrays would stay in the heap, and count against the process's memory.
 _CHUNK_BYTES = 1 << 20
 NO_IDS = torch.zeros(0, dtype=torch.int64, device="cpu")
@@ -79,7 +83,7 @@ class RowMap:
 
     def find(self, ids: Tensor, time: int = -1, counts: bool = False) -> tuple[Tensor, Tensor]:
         """Each id's slot, and the positions of those that have none. It may stamp their usage."""
-        return ops._rowmap_find.default(self.tensors, ids, time, counts)
+        return _find(self.tensors, ids, time, counts)
 
     def read(self, ids: Tensor, record_bytes: int) -> tuple[Tensor, Tensor]:
         """Each id's usage, or FREE, and the start of its record."""

@@ -4,9 +4,11 @@ import torch
 from torch import Tensor
 
 from fbgemm_gpu._core.errors import ensure
+from fbgemm_gpu._script_classes import direct_call
 from fbgemm_gpu.ops.tbe._bounds import FATAL, IGNORE, PRUNED, UNCHECKED, WARNING, Reporter
 
 ops = torch.ops.fbgemm
+_stacked_ids = direct_call(ops._stacked_ids.default)
 
 
 class Stacking:
@@ -47,7 +49,7 @@ class Stacking:
         else:
             features = features[blocks[:, 0]]
             features[:, 0] = blocks[:, 1]
-        ids, is_sound = ops._stacked_ids.default(features, indices, offsets, self._placeholder)
+        ids, is_sound = _stacked_ids(features, indices, offsets, self._placeholder)
         mode = Reporter(bounds_check_mode).mode
         if is_sound:
             if warning is not None and mode == WARNING:

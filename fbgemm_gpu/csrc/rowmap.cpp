@@ -125,13 +125,22 @@ void write_ids(const std::vector<Tensor>& map, const Tensor& ids, const Tensor& 
 
 Tensor look_up_ids(const std::vector<Tensor>& map, const Tensor& layout, const Tensor& ids,
                    const Tensor& offsets, const OptionalTensor& per_sample_weights,
-                   int64_t pooling_mode, int64_t width, int64_t output_dtype) {
+                   int64_t pooling_mode, int64_t width, int64_t output_dtype,
+                   const OptionalTensor& spans) {
   const BatchArguments arguments(layout, ids, offsets, per_sample_weights, {}, pooling_mode, 0);
   const auto shape = arguments.output_shape();
   require(width == shape[1], "width is ", width, ", but the tables give ", shape[1]);
   const Tensor output = empty(shape, output_dtype_of(output_dtype));
+  const Tensor dense = spans ? fbgemm_gpu::contiguous(*spans) : layout;
+  std::span<const RowMap::Span> stacked;
+  if (spans) {
+    require_dtype(dense, "spans", ScalarType::Long);
+    require(dense.dim() == 2 && dense.size(0) == layout.size(0) && dense.size(1) == 2,
+            "spans must be [", layout.size(0), ", 2], not ", shape_text(dense));
+    stacked = {data<const RowMap::Span>(dense), size_t(dense.size(0))};
+  }
   TensorMap(map)->lookup(arguments.batch,
-                         {raw_data(output), output.numel(), float_type(output, "output")});
+                         {raw_data(output), output.numel(), float_type(output, "output")}, stacked);
   return output;
 }
 

@@ -58,6 +58,12 @@ class RowMap {
     int64_t spare_slots = 0;                ///< The room to leave past Counts::last_slot.
   };
 
+  /// The ids of one table, among those of several.
+  struct Span {
+    int64_t first_id;  ///< The id of its row 0.
+    int64_t rows;      ///< Its height.
+  };
+
   /// `arrays` are the index, the headers, and then any planes, each with an item for each slot.
   RowMap(Counts& counts, std::span<Array* const> arrays);
 
@@ -77,8 +83,9 @@ class RowMap {
   void write(const Change& change);
 
   /// As fbgemm_cpu::lookup(), in the first plane, with ids for indices. Of each feature it reads
-  /// only the dimension and the format.
-  void lookup(const Batch& batch, FloatArray output) const;
+  /// only the dimension and the format. With a span for each feature, its indices count from that
+  /// span's first id: -1 then stands for no row, and any other outside the span throws.
+  void lookup(const Batch& batch, FloatArray output, std::span<const Span> spans = {}) const;
 
  private:
   void require_record_bytes(int64_t given) const;

@@ -21,9 +21,9 @@ bool stack(StackedFeature feature, const Index* indices, int64_t count, int64_t 
            int64_t* ids) {
   const uint64_t first = feature.first_id < 0 ? placeholder : feature.first_id;
   const uint64_t mask = feature.first_id < 0 ? 0 : ~uint64_t{0}, rows = feature.rows;
-  uint64_t faults = 0;
+  uint64_t faults = 0;  // by signs, since SSE2 cannot compare 64 bits
   for (int64_t i = 0; i < count; ++i) {
-    const uint64_t index = int64_t{indices[i]}, fault = -uint64_t(index >= rows);
+    const uint64_t index = int64_t{indices[i]}, fault = -(((rows - 1 - index) | index) >> 63);
     ids[i] = (first + (index & mask)) | fault;
     faults |= fault;
   }

@@ -12,23 +12,90 @@
 namespace fbgemm_cpu {
 namespace {
 
+// Equal parts of some ids, as many for each thread.
+struct Blocks {
+  explicit Blocks(int64_t ids)
+      : threads(ids > kFindBlock / 2 ? thread_count() : 1),
+        size(std::max(divide_up(ids, divide_up(ids + 1, kFindBlock * threads) * threads),
+                      kFindBlock / 4)),
+        count(divide_up(ids, size)) {}
+
+  int threads;
+  int64_t size, count;
+};
+
 // Calls body(block, first, count) as each block of ids gets its slots. Returns how many are 0.
-template <class Body>
-int64_t find_in_blocks(const RowIndex& index, Integers ids, int32_t* slots, const Body& body) {
-  const auto find = FBGEMM_DISPATCH_FOR(ids.size, find_slots);
-  const int64_t blocks = divide_up(ids.size, kFindBlock);
+// ids_of(first, count, room) gives a block's ids, which it may write to that room.
+template <class IdsOf, class Body>
+int64_t find_in_blocks(const RowIndex& index, int64_t total, const IdsOf& ids_of, int32_t* slots,
+                       const Body& body) {
+  const auto find = FBGEMM_DISPATCH_FOR(total, find_slots);
+  const Blocks blocks(total);
   std::atomic<int64_t> absent = 0;
-  parallel_tasks(blocks, blocks > 2 ? thread_count() : 1, [&](int64_t block) {
-    const int64_t first = block * kFindBlock, count = std::min(kFindBlock, ids.size - first);
-    const Scratch<int64_t> widened(ids.is_64_bit ? 0 : count);
-    if (!ids.is_64_bit)
-      std::copy_n(static_cast<const int32_t*>(ids.data) + first, count, &widened[0]);
-    const int64_t* own =
-        ids.is_64_bit ? static_cast<const int64_t*>(ids.data) + first : widened.data();
-    if (const int64_t more = find(index, own, count, slots + first)) absent += more;
+  parallel_tasks(blocks.count, blocks.threads, [&](int64_t block) {
+    const int64_t first = block * blocks.size, count = std::min(blocks.size, total - first);
+    const Scratch<int64_t> room(count);
+    const int64_t more = find(index, ids_of(first, count, room.data()), count, slots + first);
+    if (more) absent += more;
     body(block, first, count);
   });
   return absent;
+}
+
+template <class Body>
+int64_t find_in_blocks(const RowIndex& index, Integers ids, int32_t* slots, const Body& body) {
+  const auto widened = [&](int64_t first, int64_t count, int64_t* room) -> const int64_t* {
+    if (ids.is_64_bit) return static_cast<const int64_t*>(ids.data) + first;
+    std::copy_n(static_cast<const int32_t*>(ids.data) + first, count, room);
+    return room;
+  };
+  return find_in_blocks(index, ids.size, widened, slots, body);
+}
+
+// Returns false if an index is outside [-1, rows). With no comparison, it vectorizes on any CPU.
+template <class Index>
+bool stack(RowMap::Span span, const Index* indices, int64_t count, int64_t* ids) {
+  uint64_t signs = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    const uint64_t index = int64_t{indices[i]};
+    ids[i] = (span.first_id + index) | -(index >> 63);
+    signs |= (span.rows - 1 - index) | (index + 1);
+  }
+  return !(signs >> 63);
+}
+
+// Bad offsets only give other ids here, and the lookup then refuses them.
+void find_stacked(const RowIndex& index, const Batch& batch, std::span<const RowMap::Span> spans,
+                  int32_t* slots) {
+  const int64_t features = std::ssize(spans), total = batch.indices.size;
+  require(spans.size() == batch.features.size(), "there are ", features, " spans for ",
+          batch.features.size(), " features");
+  require(batch.offsets.size > 0, "offsets is empty");
+  const Scratch<int64_t> ends(features);
+  for (int64_t f = 0, end = 0; f < features; ++f) {
+    require(spans[f].rows >= 0, "a span has ", spans[f].rows, " rows");
+    end = std::clamp(batch.offsets[(batch.offsets.size - 1) / features * (f + 1)], end, total);
+    ends[f] = f + 1 < features ? end : total;
+  }
+  std::atomic<bool> has_strays = false;
+  const auto stacked = [&](int64_t first, int64_t count, int64_t* room) {
+    int64_t f = std::upper_bound(&ends[0], &ends[features - 1], first) - &ends[0];
+    for (int64_t at = first; at < first + count; at = ends[f++]) {
+      const int64_t size = std::min(ends[f], first + count) - at;
+      const auto run = [&](auto* typed) {
+        return stack(spans[f], typed + at, size, room + (at - first));
+      };
+      if (!batch.indices.visit(run)) has_strays = true;
+    }
+    return room;
+  };
+  find_in_blocks(index, total, stacked, slots, [](auto...) {});
+  for (int64_t i = 0, f = 0; has_strays && i < total; ++i) {
+    while (i >= ends[f]) ++f;
+    require(batch.indices[i] >= -1 && batch.indices[i] < spans[f].rows, "indices[", i, "] is ",
+            batch.indices[i], ", but table ", batch.features[f].table, " has ", spans[f].rows,
+            " rows");
+  }
 }
 
 std::atomic_ref<int64_t> usage_in(const RowIndex& index, int32_t slot) {
@@ -98,8 +165,8 @@ int64_t RowMap::find(Integers ids, int32_t* slots, int64_t time, bool counts) co
   }
 
   // The count's sign marks a row as counted, until all ids have been seen.
-  const int64_t blocks = divide_up(ids.size, kFindBlock);
-  const Scratch<int64_t> listed(blocks);
+  const Blocks blocks(ids.size);
+  const Scratch<int64_t> listed(blocks.count);
   const auto counted = [=](int64_t usage) {
     const float uses = std::bit_cast<float>(uint32_t(usage >> 32) & INT32_MAX) + (usage >= 0);
     return int64_t(uint64_t{std::bit_cast<uint32_t>(uses)} << 32 | time) | INT64_MIN;
@@ -109,8 +176,8 @@ int64_t RowMap::find(Integers ids, int32_t* slots, int64_t time, bool counts) co
         const auto is_due = [](int64_t usage) { return usage >= 0; };
         listed[block] = change_usage(index, slots + first, count, &due[first], is_due, counted);
       });
-  parallel_tasks(blocks, blocks > 8 ? thread_count() : 1, [&](int64_t block) {
-    for (const int32_t slot : std::span(&due[block * kFindBlock], listed[block])) {
+  parallel_tasks(blocks.count, blocks.count > 8 ? blocks.threads : 1, [&](int64_t block) {
+    for (const int32_t slot : std::span(&due[block * blocks.size], listed[block])) {
       const auto usage = usage_in(index, slot);
       usage.store(usage.load(std::memory_order_relaxed) & INT64_MAX, std::memory_order_relaxed);
     }
@@ -147,7 +214,7 @@ void RowMap::read(Integers ids, int64_t* usage, uint8_t* records, int64_t record
   });
 }
 
-void RowMap::lookup(const Batch& batch, FloatArray output) const {
+void RowMap::lookup(const Batch& batch, FloatArray output, std::span<const Span> spans) const {
   const TableLock lock(&counts_, TableLock::reader);
   const RowIndex index = index_of(arrays_);
   require(arrays_.size() > 2, "the map has no plane of rows");
@@ -159,7 +226,11 @@ void RowMap::lookup(const Batch& batch, FloatArray output) const {
     features[i].stride = arrays_[2]->item_bytes();
   }
   const Scratch<int32_t> slots(batch.indices.size);
-  find_in_blocks(index, batch.indices, slots.data(), [](auto...) {});
+  if (spans.empty()) {
+    find_in_blocks(index, batch.indices, slots.data(), [](auto...) {});
+  } else {
+    find_stacked(index, batch, spans, slots.data());
+  }
   Batch located = batch;
   located.features = {features.data(), batch.features.size()};
   located.indices = {slots.data(), batch.indices.size, false};

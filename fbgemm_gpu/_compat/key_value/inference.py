@@ -21,6 +21,7 @@ from fbgemm_gpu._compat.options.formats import SparseType
 from fbgemm_gpu._core.errors import ensure, member_of
 from fbgemm_gpu._core.tables import Tables
 from fbgemm_gpu._storage.delta import Delta
+from fbgemm_gpu._storage.rowmap import direct_map_lookup
 
 _FILLED_AT_ONCE = 1 << 16
 
@@ -107,9 +108,18 @@ class KVEmbeddingInference(KeyValueRows):
     def _forward_impl(
         self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None
     ) -> Tensor:
+        factors, device, mode = per_sample_weights, indices.device, self.bounds_check_mode_int
+        raises = mode in [0, 3] and self.output_dtype not in [2, 3]  # FATAL or NONE, and floats
+        if raises and indices.is_cpu and not _is_traced():
+            options = self.pooling_mode, self._width, self.output_dtype, self._spans
+            if torch.jit.is_scripting():
+                return torch.ops.fbgemm._rowmap_lookup(
+                    self._map, self._layout, indices, offsets, factors, *options
+                )
+            self._adopt_edits()
+            return direct_map_lookup(self._map, self._layout, indices, offsets, factors, *options)
         if not torch.jit.is_scripting():
             self._adopt_edits()
-        factors, device = per_sample_weights, indices.device
         if self.weights_offsets.is_meta:
             rows = torch.empty([0], dtype=torch.uint8, device=device)
             return self._lookup(rows, self._layout, indices, offsets, factors, 3)
@@ -134,8 +144,9 @@ class KVEmbeddingInference(KeyValueRows):
 
     def _ids_of(self, indices: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
         """The ids, and the offsets as repaired, on the CPU."""
-        features = self._stacked.clone()
-        features.select(1, 0).fill_((offsets.numel() - 1) // features.size(0))
+        bags = (offsets.numel() - 1) // self._spans.size(0)
+        features = torch.nn.functional.pad(self._spans, [1, 0])
+        features.select(1, 0).fill_(bags)
         mode = self.bounds_check_mode_int
         if indices.is_cpu and mode not in [1, 5] and not _is_traced():  # WARNING keeps a count
             ids, is_sound = torch.ops.fbgemm._stacked_ids(features, indices, offsets, -1)

@@ -32,7 +32,7 @@ class KeyValueRows(IntNBitTableBatchedEmbeddingBagsCodegen):
         "_copy",
         "_writing",
         "_layouts",
-        "_stacked",
+        "_spans",
     )
     _map: list[Tensor]
     _stride: int
@@ -48,9 +48,7 @@ class KeyValueRows(IntNBitTableBatchedEmbeddingBagsCodegen):
         self._layouts = [layout_text(feature) for feature in self._features()]
         self._map = empty_map([self._stride])
         spans = self._tables.by_feature(list(pairwise(self._first_ids)))
-        self._stacked = torch.tensor(
-            [[0, first, end - first] for first, end in spans], device="cpu"
-        )
+        self._spans = torch.tensor([[first, end - first] for first, end in spans], device="cpu")
 
     def _change(
         self, ids: Tensor, times: Tensor, rows: Tensor, removed: Tensor, clears: bool

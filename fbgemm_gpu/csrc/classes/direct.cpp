@@ -1,7 +1,7 @@
 // Calls an operator from Python in half the time that `torch.ops` takes to read its arguments.
 //
-// It serves plain CPU tensors, integers and None, with no mode, tracer or hook at work, and hands
-// any other call to `torch.ops`. The operator must have a native kernel, and at most one result.
+// It serves plain CPU tensors, lists of them, integers and None, with no mode, tracer or hook at
+// work, and hands any other call to `torch.ops`. The operator must have a native kernel.
 
 #include <ATen/PythonTorchFunctionTLS.h>
 #include <ATen/SavedTensorHooks.h>
@@ -24,12 +24,23 @@ bool is_plain(c10::DispatchKeySet keys, c10::DispatchKeySet usual) {
   return (keys.raw_repr() & ~usual.raw_repr()) == 0;
 }
 
-bool push_argument(const DirectCall& direct, const c10::Argument& formal, Object given,
+bool push_argument(const DirectCall& direct, const c10::Type* wanted, Object given,
                    torch::jit::Stack& stack) {
-  const c10::Type* wanted = formal.real_type().get();
   if (const auto* optional = wanted->castRaw<c10::OptionalType>()) {
     if (given == direct.none) return stack.emplace_back(), true;
     wanted = optional->getElementType().get();
+  }
+  if (const auto* list = wanted->castRaw<c10::ListType>()) {
+    const ptrdiff_t size = python::call<"PyList_Size", ptrdiff_t>(given);
+    if (size < 0) return python::call<"PyErr_Clear", void>(), false;
+    c10::impl::GenericList items(list->getElementType());
+    items.reserve(size);
+    for (ptrdiff_t i = 0; i < size; ++i) {
+      const Object item = python::call<"PyList_GetItem">(given, i);
+      if (!push_argument(direct, list->getElementType().get(), item, stack)) return false;
+      items.push_back(torch::jit::pop(stack));
+    }
+    return stack.emplace_back(std::move(items)), true;
   }
   if (wanted->kind() == c10::TypeKind::BoolType) {
     stack.emplace_back(given == direct.yes);
@@ -66,8 +77,8 @@ Object call_directly(Object self, Object arguments) {
   torch::jit::Stack stack;
   stack.reserve(formals.size());
   for (ptrdiff_t i = 0; is_served && i < std::ssize(formals); ++i)
-    is_served =
-        push_argument(direct, formals[i], python::call<"PyTuple_GetItem">(arguments, i), stack);
+    is_served = push_argument(direct, formals[i].real_type().get(),
+                              python::call<"PyTuple_GetItem">(arguments, i), stack);
   if (!is_served) return python::call<"PyObject_CallObject">(direct.otherwise, arguments);
 
   std::optional<std::string> failure;
@@ -83,6 +94,12 @@ Object call_directly(Object self, Object arguments) {
   if (failure) {
     python::call<"PyErr_SetString", void>(python::global<"PyExc_RuntimeError">(), failure->c_str());
     return nullptr;
+  }
+  if (stack.size() > 1) {
+    const Object results = python::call<"PyTuple_New">(std::ssize(stack));
+    for (ptrdiff_t i = 0; results && i < std::ssize(stack); ++i)
+      python::call<"PyTuple_SetItem", int>(results, i, direct.wrap(stack[i].toTensor()));
+    return results;
   }
   if (!stack.empty()) return direct.wrap(stack[0].toTensor());
   python::call<"Py_IncRef", void>(direct.none);

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from fbgemm_gpu.ops._checks import output_dtype_of, require, require_dims, require_dtype
-from fbgemm_gpu.ops._features import flat_integers, last_occurrences
+from fbgemm_gpu.ops._features import feature_bounds, feature_ids, flat_integers, last_occurrences
 from fbgemm_gpu.ops._hashes import _shift_right, avalanche_64
 from fbgemm_gpu.ops._registry import operator, shape_of, without_gradient
 from fbgemm_gpu.ops.rowmap._index import FREE, ROWS, Index
-from fbgemm_gpu.ops.tbe._layout import as_layout, features_of
+from fbgemm_gpu.ops.tbe._layout import as_layout, features_of, records_of
 from fbgemm_gpu.ops.tbe._plan import UNPOOLED
 from fbgemm_gpu.ops.tbe.lookup import lookup
 
@@ -112,7 +112,8 @@ def _(*arguments: object) -> None:
 @without_gradient
 @operator(
     "_rowmap_lookup(Tensor[] map, Tensor layout, Tensor ids, Tensor offsets, "
-    "Tensor? per_sample_weights, int pooling_mode, int width, int output_dtype) -> Tensor"
+    "Tensor? per_sample_weights, int pooling_mode, int width, int output_dtype, "
+    "Tensor? spans=None) -> Tensor"
 )
 def look_up(
     map: list[Tensor],
@@ -123,10 +124,25 @@ def look_up(
     pooling_mode: int,
     width: int,
     output_dtype: int,
+    spans: Tensor | None = None,
 ) -> Tensor:
-    """As `_tbe_lookup` in the first plane. It sees all of a write on another thread, or none."""
-    index = Index(map)
-    rows, slots = index.planes[0], index.find(flat_integers(ids, "ids"))
+    """As `_tbe_lookup` in the first plane. It sees all of a write on another thread, or none.
+
+    spans: [F, 2], the first id and the rows of each feature's table, in which `ids` are then row
+    numbers, or -1 for none.
+    """
+    index, ids = Index(map), flat_integers(ids, "ids")
+    if spans is not None:
+        records_of(spans, "spans", 2)
+        require(len(spans) == len(layout), f"there are {len(spans)} spans, not {len(layout)}")
+        require((spans[:, 1] >= 0).all(), "a span has fewer than 0 rows")
+        own = feature_ids(feature_bounds(offsets, len(spans), len(ids)), len(ids))
+        firsts, heights = spans[own].unbind(1)
+        for i in ((ids < -1) | (ids >= heights)).nonzero()[:1, 0].tolist():
+            table = features_of(layout)[own[i]].table
+            require(False, f"indices[{i}] is {ids[i]}, but table {table} has {heights[i]} rows")
+        ids = torch.where(ids < 0, ids, ids + firsts)
+    rows, slots = index.planes[0], index.find(ids)
     place = {"offset": 0, "rows": len(rows), "stride": rows.shape[1]}
     layout = as_layout([feature._replace(**place) for feature in features_of(layout)])
     batch = slots, offsets, per_sample_weights, pooling_mode
@@ -143,6 +159,7 @@ def _(
     pooling_mode: int,
     width: int,
     output_dtype: int,
+    spans: Tensor | None = None,
 ) -> Tensor:
     is_pooled = pooling_mode != UNPOOLED
     height = (offsets.shape[0] - 1) // layout.shape[0] if is_pooled else ids.shape[0]
