@@ -23,8 +23,9 @@ from fbgemm_gpu._storage.delta import (
 from fbgemm_gpu._storage.keyed import KeyedSource
 from fbgemm_gpu._storage.mapped import MappedRows
 from fbgemm_gpu._storage.records import FirstValues, RecordLayout
-from fbgemm_gpu._storage.rowmap import chunks
+from fbgemm_gpu._storage.rowmap import chunks, direct_map_lookup
 from fbgemm_gpu._storage.stores import Ids
+from fbgemm_gpu.nn import _followed
 from fbgemm_gpu.nn._dynamic_bags import bags_of, flat_ids, one_bag, pooling_named
 from fbgemm_gpu.ops._atomic import at_once
 from fbgemm_gpu.ops.tbe._layout import as_layout
@@ -35,17 +36,22 @@ class DeltaStream:
     """Exports what training changes in a module's tables, as bytes for `apply_delta`.
 
     Args:
-        module: a `DynamicEmbedding`, a `DynamicEmbeddingBag`, or one of FBGEMM's training modules.
+        module: a table of `fbgemm_gpu.nn` or `torch.nn`, or one of FBGEMM's training modules.
+            The tables of an `EmbeddingBagCollection` come in the order of their names.
         format: of the served rows: int8, int4, int2, fp16, bf16 or fp32.
     """
 
     def __init__(self, module: nn.Module, format: str = "int8") -> None:
         self._format = format_named(format)
         source = getattr(getattr(module, "_step", None), "source", None)
-        ensure(source is not None, f"{type(module).__name__} is no module of trained tables")
-        self._tables = (
-            KeyedTables(source) if isinstance(source, KeyedSource) else FixedTables(module)
-        )
+        self._tables: KeyedTables | FixedTables | _followed.ParameterTables
+        if isinstance(module, _followed.KINDS):
+            self._tables = _followed.ParameterTables(module)
+        elif isinstance(source, KeyedSource):
+            self._tables = KeyedTables(source)
+        else:
+            ensure(source is not None, f"{type(module).__name__} is no module of trained tables")
+            self._tables = FixedTables(module)
         # Marks start again in each run, so a served table must be able to tell two runs apart.
         self._name = int.from_bytes(os.urandom(7), "little") + 1
 
@@ -104,9 +110,11 @@ class _ServedTable(saving.KeyedModule):
         self._map, self._layout = self._rows.map.tensors, as_layout([feature])
 
     def _look_up(self, ids: Tensor, offsets: Tensor, factors: Tensor | None) -> Tensor:
-        return torch.ops.fbgemm._rowmap_lookup(
-            self._map, self._layout, ids, offsets, factors, self._pooling, self.embedding_dim, 0
-        )
+        batch = ids, offsets, factors, self._pooling, self.embedding_dim, 0
+        if not torch.jit.is_scripting():  # noqa: SIM102  # TorchScript must not see the rest
+            if not torch.compiler.is_compiling():
+                return direct_map_lookup(self._map, self._layout, *batch, None)
+        return torch.ops.fbgemm._rowmap_lookup(self._map, self._layout, *batch)
 
     @property
     def num_embeddings(self) -> int:

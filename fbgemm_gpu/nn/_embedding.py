@@ -69,9 +69,9 @@ class Table(PickledModule):
 
     def _renormalize(self, weight: Tensor, indices: Tensor) -> None:
         if self.max_norm is not None:
-            torch.embedding_renorm_(
-                weight.detach(), indices.contiguous(), self.max_norm, self.norm_type
-            )
+            arguments = weight.detach(), indices.contiguous(), self.max_norm, self.norm_type
+            renormalize = partial(torch.embedding_renorm_, *arguments)
+            parameters.change_rows(weight, renormalize, lambda: indices.flatten() % len(weight))
 
     def _compact(self, weight: Tensor, indices: Tensor) -> tuple[Tensor, Tensor, int | None]:
         """The indices, table and padding index of a table of just the rows that are looked up.

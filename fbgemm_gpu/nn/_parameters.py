@@ -15,7 +15,9 @@ from fbgemm_gpu._core.saved import is_being_saved
 from fbgemm_gpu._core.step import Step, sparse_gradient
 from fbgemm_gpu._core.tables import FORMATS, Tables
 from fbgemm_gpu._script_classes import eager_call
+from fbgemm_gpu._storage.stacking import Stacking
 from fbgemm_gpu.ops.tbe._bounds import FATAL
+from fbgemm_gpu.ops.tbe._layout import features_of
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 Result = TypeVar("Result")
@@ -30,6 +32,20 @@ class Learner(Protocol):
 modules: "weakref.WeakSet[Any]" = weakref.WeakSet()
 # By the id of a weight, which its optimizer keeps alive.
 learners: "weakref.WeakValueDictionary[int, Learner]" = weakref.WeakValueDictionary()
+followers: "weakref.WeakSet[Any]" = weakref.WeakSet()  # each stream of deltas has one
+
+
+def state_of(weight: Tensor) -> object:
+    """It changes with the values, unless they are written through `.data`."""
+    return weight.data_ptr(), 0 if weight.is_inference() else weight._version
+
+
+def change_rows(weight: Tensor, change: Callable[[], object], rows: Callable[[], Tensor]) -> None:
+    """Makes a change outside an optimizer's step, and tells the followers which rows it touched."""
+    before = state_of(weight) if followers else None
+    change()
+    for follower in list(followers) if before else ():
+        follower.moved(weight, before, rows)
 
 
 def table_ids() -> set[int]:
@@ -150,6 +166,16 @@ def step_of(
     return Step(dims, *modes, tensors, source, learner, mask=mask)
 
 
+def _rows_in(lookups: list[Lookup]) -> Tensor:
+    found = []
+    for _, rows, batch in lookups:
+        features = features_of(rows.layout)
+        spans = [own.offset // own.stride for own in features], [own.rows for own in features]
+        ids = Stacking(*spans, -1, False).ids_of(*batch[:2], None, batch.bounds)[0]
+        found.append(ids[ids >= 0])
+    return torch.cat(found)
+
+
 def _is_accumulated(weight: Tensor) -> bool:
     """False under `torch.autograd.grad`, and where `backward` is told of other inputs."""
     try:
@@ -160,10 +186,15 @@ def _is_accumulated(weight: Tensor) -> bool:
         return False
 
 
+def _update(weight: Tensor, lookups: list[Lookup]) -> None:
+    update = partial(learners[id(weight)]._update_in_backward, weight, lookups)
+    change_rows(weight, update, partial(_rows_in, lookups))
+
+
 def _gradient(task: int, gradient: Tensor, rows: Rows, batch: Batch) -> Tensor | None:
     weight = rows.weights
     if id(weight) in learners and scaling.current() is None and _is_accumulated(weight):
-        update = partial(learners[id(weight)]._update_in_backward, weight)
+        update = partial(_update, weight)
         passes.gather(task, id(weight), update, (gradient, rows, batch))
         return None
     return sparse_gradient(gradient, rows, batch)

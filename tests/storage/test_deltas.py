@@ -5,6 +5,7 @@ import io
 import struct
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fbgemm_gpu import nn, optim
 from fbgemm_gpu._storage.delta import Delta
 from fbgemm_gpu.nn import (
     DeltaStream,
@@ -63,6 +65,72 @@ def test_fixed_tables(format):
     served.fill_random_weights()
     with pytest.raises(RuntimeError, match="needs a whole one first"):
         served.apply_delta(stream.export())
+
+
+@pytest.mark.parametrize(
+    ("make", "names_rows"),
+    [
+        (optim.AdamW, True),
+        (partial(optim.RMSprop, momentum=0.5), True),
+        (partial(optim.RowwiseAdagrad, in_backward=True), True),
+        (torch.optim.SparseAdam, True),
+        (torch.optim.Adagrad, True),
+        (torch.optim.SGD, True),
+        (partial(torch.optim.SGD, momentum=0.5), False),
+    ],
+)
+@pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag, torch.nn.Embedding])
+def test_tables_that_are_parameters(kind, make, names_rows):
+    is_ours = kind is not torch.nn.Embedding
+    table, served = kind(50, 8, sparse=True, max_norm=2 if is_ours else None), served_in_fp32()
+    optimizer, stream = make(table.parameters(), 0.5), DeltaStream(table, "fp32")
+    served.apply_delta(stream.export())
+    for number in range(4):
+        ids = torch.randint(50, (2, 3))
+        optimizer.zero_grad()
+        table(ids).square().sum().backward()
+        optimizer.step()
+        if number == 2:
+            table.load_state_dict({"weight": torch.randn(50, 8)})
+        served.apply_delta(data := stream.export())
+        assert_equal(served(torch.arange(50)), table.weight.detach())
+        changed = ids.unique() if names_rows and number != 2 else torch.arange(50)
+        assert changes_in(data) == [(changed.tolist(), [])]
+
+
+def served_in_fp32():
+    return QuantizedDynamicEmbedding(8, "fp32")
+
+
+def test_an_optimizer_that_writes_through_data_changes_all_rows():
+    class Decaying(torch.optim.Optimizer):
+        def step(self):
+            table.weight.data.mul_(0.5)
+
+    table, served = nn.Embedding(9, 8), served_in_fp32()
+    stream = DeltaStream(table, "fp32")
+    for _ in range(2):
+        table(torch.tensor([3])).sum().backward()
+        Decaying(table.parameters(), {}).step()
+        served.apply_delta(stream.export())
+        assert_equal(served(torch.arange(9)), table.weight.detach())
+
+
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_collection(in_backward):
+    shapes = {"c": (7, 16), "a": (9, 16), "b": (8, 32)}
+    tables = nn.EmbeddingBagCollection(shapes)
+    optimizer = optim.SGD(tables.parameters(), 1.0, in_backward=in_backward)
+    stream, served = (
+        DeltaStream(tables, "fp32"),
+        converted(trainer([(9, 16), (8, 32), (7, 16)]), "FP32"),
+    )
+    served.apply_delta(stream.export())
+    tables({name: torch.tensor([row]) for row, name in enumerate("abc", 1)}).sum().backward()
+    optimizer.step()
+    served.apply_delta(data := stream.export())
+    assert changes_in(data) == [([1], []), ([2], []), ([3], [])]
+    assert_equal(rows_of(served), [tables.table(name).detach().view(torch.uint8) for name in "abc"])
 
 
 def test_compiled_fixed_tables():
