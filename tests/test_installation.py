@@ -11,8 +11,9 @@ from pathlib import Path
 import pytest
 import torch
 
+import fbgemm_cpu
 import fbgemm_gpu
-from fbgemm_gpu import _native, _script_classes, _version
+from fbgemm_gpu import _native, _script_classes, _version, deploy
 from fbgemm_gpu import split_table_batched_embeddings_ops_training as training
 from fbgemm_gpu.split_table_batched_embeddings_ops_inference import (
     IntNBitTableBatchedEmbeddingBagsCodegen,
@@ -22,6 +23,7 @@ from tests.support import threads
 LIBRARY = Path(fbgemm_gpu.__file__).with_name("libfbgemm_ops.so")
 needs_library = pytest.mark.skipif(_version.IS_PURE_PYTHON, reason="this build has no library")
 reads_elf = pytest.mark.skipif(sys.platform != "linux", reason="the loader finds these faults")
+is_installed = pytest.mark.skipif(not LIBRARY.is_relative_to(sys.prefix), reason="a checkout")
 
 
 def python(*arguments, **settings):
@@ -29,7 +31,7 @@ def python(*arguments, **settings):
     return subprocess.run(command, env=env, text=True, capture_output=True, check=False)
 
 
-@pytest.mark.skipif(not LIBRARY.is_relative_to(sys.prefix), reason="this is a checkout")
+@is_installed
 def test_the_package_is_what_its_metadata_says():
     package = importlib.metadata.distribution("fbgemm-gpu")
     label = fbgemm_gpu.__variant__ + ".inference" * _version.IS_INFERENCE_ONLY
@@ -38,6 +40,28 @@ def test_the_package_is_what_its_metadata_says():
     assert LIBRARY.exists() == _native.IS_LOADED != _version.IS_PURE_PYTHON
     needs_triton = any(line.startswith("triton") for line in package.requires)
     assert needs_triton == (fbgemm_gpu.__variant__ == "cuda")
+
+
+@is_installed
+@needs_library
+def test_a_cpp_program_serves_a_model_with_what_the_package_holds(tmp_path):
+    model, x = torch.nn.Sequential(torch.nn.Linear(4, 2)), torch.randn(3, 4)
+    deploy.optimize(model, x).save(tmp_path / "model")
+    headers, libraries = Path(fbgemm_cpu.__file__).parent, LIBRARY.parent
+    source, program = headers / "example/serve.cpp", tmp_path / "serve"
+    paths = f"-I{headers / 'include'}", f"-Wl,-rpath,{libraries}"
+    linked = LIBRARY.with_name("libfbgemm_serve.so")
+    subprocess.run(["c++", "-std=c++20", source, *paths, linked, "-o", program], check=True)
+
+    def serve(request):
+        (tmp_path / "request").write_text(f"input {' '.join(map(str, request.tolist()))}")
+        command = program, tmp_path / "model", tmp_path / "request"
+        return subprocess.run(command, text=True, capture_output=True, check=False)
+
+    scores = serve(x.flatten()).stdout.partition("3 items:")[2].split()
+    torch.testing.assert_close(torch.tensor([*map(float, scores)]), model(x).flatten()[:5])
+    refused = serve(x.flatten()[1:])
+    assert refused.returncode == 1 and "error: " in refused.stderr
 
 
 @needs_library

@@ -25,6 +25,7 @@ INFERENCE_TESTS = (
     "tests/test_installation.py",
     "tests/tbe/test_inference.py",
     "tests/gemm/test_modules.py",
+    "tests/serving/test_requests.py",
 )
 KERNEL_TESTS = ("tests/test_operators.py", "tests/tbe/test_optimizers.py", "tests/serving")
 INTERPRETED_TRITON = "triton==3.7.1"
@@ -74,8 +75,8 @@ def _scratch_folder() -> Iterator[Path]:
 def _copy_tests(source: Path, scratch: Path) -> None:
     """Copies the tests and what they read, but neither of our packages."""
     skipped = shutil.ignore_patterns("__pycache__", "generated", "release")
-    for folder in ("tests", "docs"):
-        shutil.copytree(source / folder, scratch / folder, ignore=skipped)
+    for folder in ("tests", "docs", "fbgemm_cpu/tests/stored", "fbgemm_gpu/csrc/libtorch"):
+        shutil.copytree(source / folder, scratch / folder, ignore=skipped, dirs_exist_ok=True)
     for file in ("pyproject.toml", "README.md"):
         shutil.copy(source / file, scratch)
 
@@ -204,8 +205,8 @@ def check_clang_build(is_quick: bool) -> None:
     python = Path(sys.executable)
     options = "-DCMAKE_CXX_FLAGS=-Werror" + " -DCMAKE_CXX_FLAGS_RELEASE=-O0" * is_quick
     with _scratch_folder() as scratch:
-        _copy_tests(ROOT, scratch)
         env = {"CXX": os.environ.get("CLANGXX", "clang++"), "CMAKE_ARGS": options}
         pip(python, "install", "--no-build-isolation", "--no-deps", "-t", scratch, ROOT, env=env)
+        _copy_tests(ROOT, scratch)
         passed = run_tests(python, scratch, *QUICK_TESTS, *KERNEL_TESTS)
     print(f"Built with Clang, the library passed {passed} tests.")
