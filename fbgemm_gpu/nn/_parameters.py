@@ -18,6 +18,7 @@ from fbgemm_gpu._script_classes import eager_call
 from fbgemm_gpu._storage.stacking import Stacking
 from fbgemm_gpu.ops.tbe._bounds import FATAL
 from fbgemm_gpu.ops.tbe._layout import features_of
+from fbgemm_gpu.ops.tbe._plan import UNPOOLED
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 Result = TypeVar("Result")
@@ -140,6 +141,8 @@ def even_offsets(bags: int, length: int, device: torch.device) -> Tensor:
 
 
 _native_lookup = eager_call("look_up")
+_flat_lookup: Any = eager_call("look_up_flat")
+_all_offsets: Any = eager_call("all_offsets")
 
 
 def look_up_natively(
@@ -147,12 +150,18 @@ def look_up_natively(
 ) -> Tensor | None:
     """The step of one table, where it needs no Python. `starts` lacks the last offset."""
     is_on_cpu = weight.is_cpu and indices.is_cpu and (starts is None or starts.is_cpu)
-    if _native_lookup is None or not is_on_cpu or id(weight) in learners:
+    if _native_lookup is None or not is_on_cpu:
         return None
     rows, dim = weight.shape
-    return _native_lookup(
-        weight, layout_of((rows,), dim, (0,), weight.dtype), indices, starts, pooling
-    )
+    layout = layout_of((rows,), dim, (0,), weight.dtype)
+    if id(weight) not in learners:
+        return _native_lookup(weight, layout, indices, starts, pooling)
+    batch = Batch(indices.flatten(), _all_offsets(indices, starts, pooling), None, pooling, FATAL)
+    found = _flat_lookup(weight, layout, batch.indices, batch.offsets, pooling)
+    if (node := found.grad_fn) is not None:
+        own = passes.enclosing(), node.next_functions[0][0], Rows(weight, layout), batch
+        node.register_prehook(partial(_take_gradient, *own))
+    return found.view(*indices.shape, dim) if pooling == UNPOOLED else found
 
 
 def step_of(
@@ -176,12 +185,10 @@ def _rows_in(lookups: list[Lookup]) -> Tensor:
     return torch.cat(found)
 
 
-def _is_accumulated(weight: Tensor) -> bool:
+def _is_accumulated(accumulator: Any) -> bool:
     """False under `torch.autograd.grad`, and where `backward` is told of other inputs."""
     try:
-        return torch._C._will_engine_execute_node(
-            torch.autograd.graph.get_gradient_edge(weight).node
-        )
+        return torch._C._will_engine_execute_node(accumulator)
     except RuntimeError:  # its answer for a leaf whose gradient is handed back
         return False
 
@@ -191,10 +198,25 @@ def _update(weight: Tensor, lookups: list[Lookup]) -> None:
     change_rows(weight, update, partial(_rows_in, lookups))
 
 
-def _gradient(task: int, gradient: Tensor, rows: Rows, batch: Batch) -> Tensor | None:
-    weight = rows.weights
-    if id(weight) in learners and scaling.current() is None and _is_accumulated(weight):
-        update = partial(_update, weight)
-        passes.gather(task, id(weight), update, (gradient, rows, batch))
+def _is_taken(task: int, accumulator: Any, lookup: Lookup) -> bool:
+    """Keeps the lookup for an optimizer that updates its table in this backward pass."""
+    weight = lookup[1].weights
+    if id(weight) not in learners or scaling.current() is not None:
+        return False
+    if not _is_accumulated(accumulator or torch.autograd.graph.get_gradient_edge(weight).node):
+        return False
+    passes.gather(task, id(weight), partial(_update, weight), lookup)
+    return True
+
+
+def _take_gradient(
+    task: int, accumulator: Any, rows: Rows, batch: Batch, gradients: tuple[Tensor | None]
+) -> tuple[None] | None:
+    if (gradient := gradients[0]) is None or torch.is_grad_enabled():
         return None
-    return sparse_gradient(gradient, rows, batch)
+    return (None,) if _is_taken(task, accumulator, (gradient, rows, batch)) else None
+
+
+def _gradient(task: int, gradient: Tensor, rows: Rows, batch: Batch) -> Tensor | None:
+    lookup = gradient, rows, batch
+    return None if _is_taken(task, None, lookup) else sparse_gradient(*lookup)

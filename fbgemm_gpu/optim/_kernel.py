@@ -51,6 +51,9 @@ class Kernel:
         self._state, self._moments = state, [state[key] for key in keys]
 
     def update(self, rows: Rows, batch: Batch, gradient: Tensor) -> None:
+        is_usual = batch.per_sample_weights is None and batch.bounds == FATAL
+        if is_usual and self._updates_natively(rows, gradient, *batch[:2], batch.pooling):
+            return
         states = dict(zip(STATE_NAMES, self._moments, strict=False))
         self.optimizer.update(gradient, rows._replace(states=states), batch)
         torch.autograd.graph.increment_version(rows.weights)
@@ -59,15 +62,19 @@ class Kernel:
         self._steps = self._next
 
     def update_from_sparse(self, table: Tensor, gradient: Tensor) -> None:
-        count, own = self._state.get("step"), self.optimizer
-        if _native_update is None or not table.is_cpu or isinstance(count, int):
+        rows = Rows(table, self._layout)
+        if not self._updates_natively(rows, gradient, None, None, UNPOOLED):
             numbers = gradient._indices()[0]
-            batch = Batch(
-                numbers, even_offsets(1, len(numbers), table.device), None, UNPOOLED, FATAL
-            )
-            return self.update(Rows(table, self._layout), batch, gradient._values())
+            offsets = even_offsets(1, len(numbers), table.device)
+            self.update(rows, Batch(numbers, offsets, None, UNPOOLED, FATAL), gradient._values())
+
+    def _updates_natively(self, rows: Rows, *lookup: Any) -> bool:
+        count, own = self._state.get("step"), self.optimizer
+        if _native_update is None or not rows.weights.is_cpu or isinstance(count, int):
+            return False
         _native_update(
-            *(table, self._layout, gradient, own.settings, own.learning_rate, own.rounding),
+            *(rows.weights, rows.layout, *lookup, own.settings, own.learning_rate, own.rounding),
             *(own.counts["steps"], own.counts["skipped"], count, *(*self._moments, None, None)[:2]),
         )
         self._steps = self._next
+        return True

@@ -67,6 +67,7 @@ struct TableLookup : torch::autograd::Function<TableLookup> {
     static const auto lookup = find("fbgemm::_tbe_lookup");
     context->save_for_backward({layout, indices, offsets});
     context->saved_data["pooling"] = pooling;
+    context->set_materialize_grads(false);
     const int64_t format = layout.const_data_ptr<int64_t>()[5];
     return call_with(lookup, weight, layout, indices, offsets, IValue(), pooling, kFatal, offsets,
                      false, weight.size(1), format)[0]
@@ -79,8 +80,9 @@ struct TableLookup : torch::autograd::Function<TableLookup> {
     const Tensor &layout = saved[0], &indices = saved[1], &offsets = saved[2],
                  &gradient = gradients[0];
     const int64_t pooling = context->saved_data["pooling"].toInt();
-    const int64_t rows = layout.const_data_ptr<int64_t>()[2], dim = gradient.size(1);
     variable_list results(5);
+    if (!gradient.defined()) return results;  // as when an optimizer has taken it
+    const int64_t rows = layout.const_data_ptr<int64_t>()[2], dim = gradient.size(1);
     if (c10::GradMode::is_enabled()) {
       results[0] = followed_gradient(gradient, indices, offsets, pooling, rows);
       return results;
@@ -98,15 +100,22 @@ struct TableLookup : torch::autograd::Function<TableLookup> {
 };
 
 // Without `starts`, each row of `indices` is a bag, or each index without pooling.
+Tensor all_offsets(const Tensor& indices, const OptionalTensor& starts, int64_t pooling) {
+  if (starts) return with_last_offset(*starts, indices.numel());
+  return pooling == kUnpooled ? even_offsets(1, indices.numel())
+                              : even_offsets(indices.size(0), indices.size(1));
+}
+
+Tensor look_up_flat(const Tensor& weight, const Tensor& layout, const Tensor& indices,
+                    const Tensor& offsets, int64_t pooling) {
+  return TableLookup::apply(weight, layout, indices, offsets, pooling);
+}
+
 Tensor look_up(const Tensor& weight, const Tensor& layout, const Tensor& indices,
                const OptionalTensor& starts, int64_t pooling) {
-  const int64_t count = indices.numel();
-  const Tensor offsets = starts                 ? with_last_offset(*starts, count)
-                         : pooling == kUnpooled ? even_offsets(1, count)
-                                                : even_offsets(indices.size(0), indices.size(1));
   const bool is_flat = indices.dim() == 1;
-  const Tensor found = TableLookup::apply(
-      weight, layout, is_flat ? indices : indices.reshape({count}), offsets, pooling);
+  const Tensor found = look_up_flat(weight, layout, is_flat ? indices : indices.flatten(),
+                                    all_offsets(indices, starts, pooling), pooling);
   if (is_flat || pooling != kUnpooled) return found;
   Ints shape = indices.sizes().vec();
   shape.push_back(weight.size(1));
@@ -127,18 +136,21 @@ void keep_summed(const Tensor& weight) {
   gradient = gradient.coalesce();
 }
 
-// `count` is the step in the optimizer's state, which is advanced with the rows.
+// `gradient` is the lookup's, or without `indices` the table's sparse one. `count` is the step in
+// the optimizer's state, which is advanced with the rows.
 void update(const Tensor& weight, const Tensor& layout, const Tensor& gradient,
+            const OptionalTensor& indices, const OptionalTensor& offsets, int64_t pooling,
             const Tensor& settings, const Tensor& rate, const Tensor& rounding, const Tensor& steps,
             const Tensor& skipped, const OptionalTensor& count, const OptionalTensor& momentum1,
             const OptionalTensor& momentum2) {
   static const auto update = find("fbgemm::_tbe_update");
   const at::AutoDispatchBelowADInplaceOrView guard;
-  const auto* sparse = at::sparse::get_sparse_impl(gradient);
+  const auto* sparse = indices ? nullptr : at::sparse::get_sparse_impl(gradient);
   const IValue none;
-  call_with(update, weight, layout, sparse->indices().select(0, 0), even_offsets(1, sparse->nnz()),
-            none, kUnpooled, kFatal, none, sparse->values(), settings, rate, rounding, none, none,
-            momentum1, momentum2, none, none, steps, skipped, none, none);
+  call_with(update, weight, layout, sparse ? sparse->indices().select(0, 0) : *indices,
+            sparse ? even_offsets(1, sparse->nnz()) : *offsets, none, pooling, kFatal, none,
+            sparse ? sparse->values() : gradient, settings, rate, rounding, none, none, momentum1,
+            momentum2, none, none, steps, skipped, none, none);
   if (count) count->fill_(*steps.const_data_ptr<int64_t>());
   weight.unsafeGetTensorImpl()->bump_version();
 }
@@ -150,7 +162,10 @@ extern "C" [[gnu::visibility("default")]] void fbgemm_register_eager_calls() {
   // Never destroyed, like the other libraries.
   auto* library =
       new torch::Library(torch::Library::DEF, "fbgemm_eager", std::nullopt, __FILE__, __LINE__);
-  library->def("look_up", look_up).def("keep_summed", keep_summed).def("update", update);
+  library->def("look_up", look_up)
+      .def("look_up_flat", look_up_flat)
+      .def("all_offsets", all_offsets);
+  library->def("keep_summed", keep_summed).def("update", update);
 }
 
 }  // namespace fbgemm_gpu::aten
