@@ -8,6 +8,7 @@ from torch import Tensor
 from fbgemm_gpu._compat.optimizers import Optimizer, OptimizerArgs, settings_of
 from fbgemm_gpu._compat.options.optimizer_types import EmbOptimType
 from fbgemm_gpu._core.errors import finite_number, whole_number
+from fbgemm_gpu.kernels import mirrors
 from fbgemm_gpu.ops.tbe._layout import of_fixed_shape
 
 _HYPER_PARAMETERS = ("lr", "eps", "beta1", "beta2", "weight_decay", "lower_bound")
@@ -41,6 +42,7 @@ class OptimizerControls:
     def optimizer_args(self, args: OptimizerArgs) -> None:
         # In place, so that a backward pass that is still to come sees them too.
         self._settings.copy_(self._settings_of(args))
+        mirrors.refresh(self.learning_rate_tensor)
         old, self._optimizer_args = self._optimizer_args, args
         if old.gradient_limit != args.gradient_limit:
             self._assemble()
@@ -55,6 +57,7 @@ class OptimizerControls:
     def set_learning_rate(self, lr: float) -> None:
         self._require_optimizer("learning rate to set")
         self.learning_rate_tensor.fill_(finite_number(lr, "the learning rate"))
+        mirrors.refresh(self.learning_rate_tensor)
 
     def update_hyper_parameters(self, params_dict: dict[str, float]) -> None:
         """Sets any of lr, eps, beta1, beta2, weight_decay and lower_bound, or on error none."""
@@ -70,6 +73,7 @@ class OptimizerControls:
         rate = values.pop("lr", self.get_learning_rate())
         self.optimizer_args = self.optimizer_args._replace(**values)
         self.learning_rate_tensor.fill_(rate)
+        mirrors.refresh(self.learning_rate_tensor)
 
     def set_optimizer_step(self, step: int) -> None:
         """Sets the count of steps taken, so that the next one is ``step + 1``."""

@@ -12,6 +12,7 @@ from fbgemm_gpu import _native
 from fbgemm_gpu._core.saving import FORMAT_VERSION, STAMP, version_problem
 from fbgemm_gpu._core.tables import Tables
 from fbgemm_gpu._pickling import PickledModule
+from fbgemm_gpu.kernels import faults, mirrors
 from fbgemm_gpu.ops._atomic import to_the_end
 
 StateDict = dict[str, Any]
@@ -46,6 +47,12 @@ class TableModule(PickledModule):
     def _has_a_row_for_each_id(self) -> bool:
         """Whether `_own_weights()` holds each id's row where `_layout` says."""
         return True
+
+    def _settle(self) -> None:
+        """Hears what a GPU has found and done since the last call. It may raise for bad input."""
+        if (rounding := getattr(self, "rounding", None)) is not None:
+            mirrors.settle(rounding)
+        faults.settle(self._own_weights())
 
     def _notes(self) -> dict[str, Any]:
         """What goes into a state dict's metadata, as FBGEMM has no key for it."""
@@ -83,12 +90,14 @@ class TableModule(PickledModule):
             self._register_descriptions()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        self._settle()
         was_meta = self._own_weights().is_meta
         super()._apply(fn, recurse)
         self._restore_derived(was_meta)
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        self._settle()
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if hasattr(destination, "_metadata"):
             notes = {STAMP: FORMAT_VERSION, **self._notes()}
@@ -124,6 +133,7 @@ class TableModule(PickledModule):
         to_the_end([load_whole])
 
     def __getstate__(self) -> dict[str, Any]:
+        self._settle()
         # Private classes stay out of a pickle, which later releases must be able to open.
         state = {k: v for k, v in super().__getstate__().items() if k not in self._PARTS}
         return state | {"_tables": astuple(self._tables), STAMP: FORMAT_VERSION}

@@ -107,6 +107,8 @@ class RowOptimizer:
                 max_counter, state("row_counter"), counts["steps"] + 1, period
             )
         if self.schedule is None or not batch.is_training:
+            if rows.through:
+                return rows.through("_tbe_update", *arguments)
             return (_update if torch.compiler.is_compiling() else _direct_update)(*arguments)
         tables = rows.weights, state("averages"), rows.layout
         if not has_values(gradient):

@@ -22,12 +22,16 @@ class Batch(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """Flat weights and optimizer states, as `_tbe_lookup` and `_tbe_update` take them."""
+    """Flat weights and optimizer states, as `_tbe_lookup` and `_tbe_update` take them.
+
+    through: if there is one, it is called in the place of those, with the name and the arguments.
+    """
 
     weights: Tensor
     layout: Tensor
     states: Mapping[str, Tensor | None] = {}
     row_ids: Tensor | None = None
+    through: Callable[..., Any] | None = None
 
 
 class RowSource(Protocol):

@@ -15,6 +15,7 @@ from fbgemm_gpu._core.errors import UsageError, ensure
 from fbgemm_gpu._core.optimizer import RowOptimizer, has_values
 from fbgemm_gpu._core.rows import Batch, Rows, RowSource, Tensors
 from fbgemm_gpu._script_classes import direct_call
+from fbgemm_gpu.kernels._memory import upload
 from fbgemm_gpu.ops._checks import InputError, output_dtype_of, require_dims
 from fbgemm_gpu.ops.tbe._bounds import WARNING, Reporter
 from fbgemm_gpu.ops.tbe._plan import UNPOOLED
@@ -172,13 +173,17 @@ class Step:
         arguments = rows.weights, rows.layout, indices, offsets, factors, pooling, bounds, warning
         if blocks is None:
             call = _lookup if torch.compiler.is_compiling() else direct_lookup
+            call = partial(rows.through, "_tbe_lookup") if rows.through else call
             output = call(*arguments, False, self._width, self.output_dtype)
             if decay is not None and pooling == UNPOOLED:
                 output *= decay[:, None]
             return output
         if output is None:
             output = rows.weights.new_empty(size, dtype=output_dtype_of(self.output_dtype))
-        ops._tbe_lookup_into.default(*arguments, blocks, output)
+        if rows.through:
+            rows.through("_tbe_lookup_into", *arguments, blocks, output)
+        else:
+            ops._tbe_lookup_into.default(*arguments, blocks, output)
         return output
 
     def _follow(self, size: int, wanted: Tensor | None, rows: Rows, batch: Batch) -> Tensor:
@@ -195,7 +200,9 @@ class Step:
             gradient = ops._tbe_only_features(gradient, batch.blocks, wanted)
         elif wanted is not None:
             # Made on a GPU directly, the tensor would wait for the stream.
-            dims = torch.tensor(self.dims, device="cpu").to(wanted.device, non_blocking=True)
+            dims = torch.tensor(self.dims, device="cpu")
+            is_eager = has_values(wanted)
+            dims = upload(dims, wanted.device) if is_eager else dims.to(wanted.device)
             columns = (wanted == 0).repeat_interleave(dims, output_size=self._width)
             gradient = gradient.masked_fill(columns.to(gradient.device), 0)
         lookups = rows.weights, rows.layout, *batch[:2], *batch[3:6]

@@ -99,6 +99,7 @@ class FixedTables:
 
     def catch_up(self) -> None:
         module = self._module
+        module._settle()  # the replays of a CUDA graph count as updates
         if self._seen != self._state():
             self.changes.note(None)
             self._seen = self._state()

@@ -53,7 +53,7 @@ class Policy:
 
 def _check_offsets(offsets: Tensor, count: int) -> None:
     """The kernel would refuse them too, but only after rows had been made."""
-    ends = offsets.numpy()
+    ends = offsets.cpu().numpy()
     ensure(
         ends[0] == 0 and ends[-1] == count and (ends[1:] >= ends[:-1]).all(),
         f"offsets must rise from 0, and end within the {count} ids",
@@ -113,12 +113,13 @@ class GrowingSource(KeyedSource):
             self.rows.map.write(ids, usage, records)
 
     def _norms(self, ids: Tensor) -> Tensor:
-        layout, norms = self.rows.layout, torch.empty(len(ids), device="cpu")
+        layout, ids = self.rows.layout, ids.to(self.rows.map.device)
+        norms = ids.new_empty(len(ids), dtype=torch.float32)
         field = layout.fields["weights"]
         for part in chunks(len(ids), layout.size):
             rows = self.rows.map.read(ids[part], field.size(layout.dim))[1]
             norms[part] = rows.view(field.dtype).float().norm(dim=1)
-        return norms
+        return norms.cpu()
 
     def make_room(self, count: int) -> int:
         """Evicts for that many new rows, but none that was just used. Returns how many fit."""

@@ -61,7 +61,7 @@ class MappedRows:
 
     def announce(self, ids: Tensor | None) -> None:
         for watcher in self.watchers:
-            watcher.note(ids)
+            watcher.note(ids if ids is None else ids.cpu())
 
     def rows(self, features: list[Feature]) -> Rows:
         """The planes as the kernels take them: all features read one pool of slots."""
@@ -84,10 +84,12 @@ class MappedRows:
         if not absent.numel():
             return Placed(slots)
         missing = ids[absent].long()
-        made = torch.from_numpy(admit(missing.numpy()))
+        made = torch.from_numpy(admit(missing.cpu().numpy()))
         self.announce(made)
-        for part in chunks(len(made), self.size):
-            self.map.write(made[part], max(time, 0), self.create.weights(made[part]))
+        # A GPU would rather have one call than small temporaries.
+        for part in chunks(len(made), self.size) if ids.is_cpu else [slice(None)] * bool(len(made)):
+            new = made[part].to(ids.device)
+            self.map.write(new, max(time, 0), self.create.weights(new))
         slots[absent], left = self.map.find(missing, time, counts)
         return Placed(slots, made, absent[left])
 

@@ -4,25 +4,38 @@ The lines are copies, so there is nothing to flush, and losing them costs only t
 """
 
 from collections.abc import Callable
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fbgemm_gpu import kernels
 from fbgemm_gpu._core.errors import ensure
 from fbgemm_gpu._core.locks import ForkSafeLock
 from fbgemm_gpu._core.rows import Batch, InPlace, Result, Rows
 from fbgemm_gpu._core.tables import Tables
 from fbgemm_gpu._storage.stacking import Stacking
+from fbgemm_gpu.kernels._memory import follow_last_stream, is_capturing, upload
 from fbgemm_gpu.ops import _gpu_runtime as gpu
 from fbgemm_gpu.ops.cache._lines import CachedBuffers
-from fbgemm_gpu.ops.cache.directory import CONFLICTS, count_filling, is_absent
-from fbgemm_gpu.ops.tbe._bounds import UNCHECKED
-from fbgemm_gpu.ops.tbe._layout import as_layout, features_of
+from fbgemm_gpu.ops.cache.directory import CALLS, CONFLICTS, REQUESTED, UNIQUE, is_absent
+from fbgemm_gpu.ops.tbe._layout import features_of
+from fbgemm_gpu.ops.tbe._plan import SUM, check_arguments
 
 MAX_PREFETCH_DEPTH = 100
 _LINE_BYTES = 16  # its id and stamp
+
+
+def _firsts(ids: Tensor) -> tuple[Tensor, Tensor]:
+    """The ids in order, and which are the first of their kind and not negative. It never waits."""
+    ordered = ids.sort().values
+    return ordered, (ordered >= 0) & (ordered.diff(prepend=ordered[:1] - 1) != 0)
+
+
+def _distinct(ids: Tensor) -> Tensor:
+    return _firsts(ids)[1].sum()
 
 
 class RowCache:
@@ -43,20 +56,25 @@ class RowCache:
         self.width = max(width for width, own in zip(widths, is_cached, strict=True) if own)
         sets = options["sets"] or self._sets_for(weights)
         ensure(sets * ways < 2**31, f"the cache would have {sets * ways} lines, past 2^31")
-        place = {"offset": 0, "rows": sets * ways, "stride": self.width * weights.itemsize}
-        self._layout = as_layout([feature._replace(**place) for feature in layout])
-        # On the CPU a copy is no nearer than its table.
-        self.serves_lines = all(is_cached) and not weights.is_cpu
+        # Only the kernels of a GPU read the lines. On the CPU a copy is no nearer than its table.
+        self.serves_lines = has_kernels = kernels.serve(weights.device)
 
         with torch.inference_mode(False):
             self.state = weights.new_full((sets, ways), -1, dtype=torch.int64)
             self.lines = weights.new_zeros(sets * ways, self.width)
             self.ranks = self.state.new_zeros(self.size + 1 if options["is_lfu"] else (sets, ways))
             numbers = self.state.new_tensor
-            table_of = torch.repeat_interleave(numbers(self._heights, dtype=torch.int32))
-            offsets = numbers([feature.offset // weights.itemsize for feature in features])
-            flat = weights, numbers([*self._first_ids, self.size]), table_of, offsets, widths
-            self._buffers = CachedBuffers(*flat, self.state, self.lines, is_written_through=True)
+            self._on_gpu: Any = None
+            if has_kernels:
+                from fbgemm_gpu.kernels.filling import Filler
+
+                cache = self.state, self.lines, self.ranks, options["is_lfu"]
+                self._on_gpu = Filler(layout, self._first_ids, self.size, *cache)
+            else:
+                table_of = torch.repeat_interleave(numbers(self._heights, dtype=torch.int32))
+                offsets = numbers([feature.offset // weights.itemsize for feature in features])
+                flat = weights, numbers([*self._first_ids, self.size]), table_of, offsets, widths
+                self._buffers = CachedBuffers(*flat, self.state, self.lines, False, True)
             self.stats, self.latest_stats = numbers([0] * 6), numbers([0] * 6, dtype=torch.int32)
             self.miss_counts = numbers([0] * (4 if is_served else 2))
             self.feature_misses = numbers([0] * len(layout))
@@ -95,8 +113,10 @@ class RowCache:
             # The version moves when the tables are written through a view.
             now = weights.data_ptr(), -1 if weights.is_inference() else weights._version
             was, self._copied = self._copied, None
+            if self._on_gpu:  # another stream may still be reading the lines, or filling them
+                follow_last_stream(self.state, weights.device)
             if was != now:
-                self._buffers.weights = weights.detach()
+                (self._on_gpu or self._buffers).weights = weights.detach()
                 self.state.fill_(-1)
                 self.ranks.zero_()
             change()
@@ -108,8 +128,13 @@ class RowCache:
             self._copied = None
             self._change(after)
 
-    def _ids_of(self, batch: Batch, warning: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        return self._stacking.ids_of(*batch[:2], batch.blocks, batch.bounds, warning)
+    def _ids_of(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        if not self._on_gpu:
+            return self._stacking.ids_of(*batch[:2], batch.blocks, batch.bounds)
+        # Bad input is left to the lookup, which can report it without a wait.
+        check_arguments(batch.indices, batch.offsets, None, SUM)
+        features = self._stacking.features(batch.offsets, batch.blocks)
+        return self._on_gpu.ids_of(features, *batch[:2]), batch.offsets
 
     def _find(self, ids: Tensor) -> Tensor:
         return torch.ops.fbgemm._cache_find.default(ids, self.size, self.state)
@@ -119,44 +144,63 @@ class RowCache:
             len(self.queue) < MAX_PREFETCH_DEPTH,
             f"{MAX_PREFETCH_DEPTH} batches are prefetched already: call forward for them",
         )
-        ids, offsets = self._ids_of(batch)
-        self._change(lambda: self._fill(ids, offsets, batch.blocks))
+        if not is_capturing(self.state.device):
+            ids, offsets = self._ids_of(batch)
+            self._change(lambda: self._fill(ids, offsets, batch.blocks))
 
     def _fill(self, ids: Tensor, offsets: Tensor, blocks: Tensor | None) -> None:
-        self.latest_stats.zero_()
+        counts, is_lfu = self.options["gathers_stats"], self.options["is_lfu"]
+        if counts:
+            self.latest_stats.zero_()
         if any(self.options["metrics"]):
             self._count_misses(ids, offsets, blocks)
         self.time += 1
-        passes, least = self.options.get("passes") or (1, 0)
-        found, is_lfu = [], self.options["is_lfu"]
+        found, (passes, least) = [], self.options.get("passes") or (1, 0)
         for part in ids.split(max(-(-len(ids) // passes), least, 1)):
-            lines, misses = self._buffers.fill(part, self.size, self.ranks, is_lfu, self.time, None)
+            before = self._find(part) if counts else part
+            if self._on_gpu:
+                lines = self._on_gpu.fill(part, self.time)
+            else:
+                lines = self._buffers.fill(part, self.size, self.ranks, is_lfu, self.time, None)[0]
             found.append(lines)
-            if self.options["gathers_stats"]:
-                self.latest_stats[CONFLICTS] += int(is_absent(part, self.size, lines).sum())
-                if not is_lfu:
-                    count_filling(self.latest_stats, part, misses)
-        self.queue.append(torch.cat(found))
+            if counts:
+                self._count_pass(part, before, lines)
+        self.queue.append(found[0] if len(found) == 1 else torch.cat(found))
         self.queued_at.append(self.time)
-        self.stats += self.latest_stats
+        if counts:
+            self.stats += self.latest_stats
+
+    def _count_pass(self, ids: Tensor, before: Tensor, after: Tensor) -> None:
+        stats, absent = self.latest_stats, [is_absent(ids, self.size, x) for x in (before, after)]
+        stats[CONFLICTS] += absent[1].sum()
+        if not self.options["is_lfu"]:
+            stats[CALLS] += 1
+            stats[REQUESTED] += len(ids)
+            kinds = ids + 1, *(ids.where(own, -1) for own in absent)
+            stats[UNIQUE:CONFLICTS] += torch.stack([_distinct(own) for own in kinds])
 
     def _count_misses(self, ids: Tensor, offsets: Tensor, blocks: Tensor | None) -> None:
         lines, (in_all, by_feature) = self._find(ids), self.options["metrics"]
         missed = torch.where(lines < 0, ids, -1)
         if self.options["gathers_stats"]:
-            self.latest_stats[CONFLICTS] += int(is_absent(ids, self.size, lines).sum())
+            self.latest_stats[CONFLICTS] += is_absent(ids, self.size, lines).sum()
         if in_all:
-            count, asked = int((missed.unique() >= 0).sum()), ids[ids >= 0]
-            counts = [count > 0, count, len(asked.unique()), len(asked)]
-            self.miss_counts += self.miss_counts.new_tensor(counts[: len(self.miss_counts)])
+            count = _distinct(missed)
+            counts = count.clamp(max=1), count, _distinct(ids), (ids >= 0).sum()
+            self.miss_counts += torch.stack(counts[: len(self.miss_counts)])
         if by_feature:
-            ends = offsets[self._stacking.bags(offsets, blocks).cumsum(0)].tolist()
-            counts = [int((part.unique() >= 0).sum()) for part in missed.tensor_split(ends[:-1])]
-            self.feature_misses += self.feature_misses.new_tensor(counts)
+            ends = offsets[upload(self._stacking.bags(offsets, blocks).cumsum(0)[:-1], ids.device)]
+            places = torch.arange(len(ids), device=ids.device)
+            features = torch.searchsorted(ends.long(), places, right=True)
+            keys, is_first = _firsts((features * (self.size + 1) + missed).where(missed >= 0, -1))
+            self.feature_misses.index_add_(0, keys.clamp(min=0) // (self.size + 1), is_first.long())
 
     def read(self, batch: Batch, kernel: Callable[[Rows, Batch], Result]) -> Result:
-        """A forward pass takes the oldest prefetched batch. If all rows hit, it reads the lines."""
-        if batch.warning is None:
+        """A forward pass takes the oldest prefetched batch, and reads what it can from the lines.
+
+        A CUDA graph uses only the tables, as it could not tell when they had been written.
+        """
+        if batch.warning is None or is_capturing(self.state.device):
             return self.source.read(batch, kernel)
         with self._lock:
             if self.queue:
@@ -164,19 +208,28 @@ class RowCache:
             else:
                 self.prefetch(batch)
             del self.queued_at[:1]
-            self.latest_lines = self.queue.pop(0)
-            if self.serves_lines and not self._buffers.weights.is_inference():
-                ids, offsets = self._ids_of(batch, batch.warning)
-                lines = self._find(ids)
-                if not ((lines < 0) & (ids >= 0)).any():
-                    located = batch._replace(indices=lines, offsets=offsets, bounds=UNCHECKED)
-                    return kernel(Rows(self.lines, self._layout), located)
+            self.latest_lines = hints = self.queue.pop(0)
+            if self._uses_lines() and hints.shape == batch.indices.shape:
+                return kernel(self._through(hints), batch)
         return self.source.read(batch, kernel)
+
+    def _uses_lines(self) -> bool:
+        return self._on_gpu and self.serves_lines and not self._on_gpu.weights.is_inference()
+
+    def _through(self, hints: Tensor | None) -> Rows:
+        return self.source.rows()._replace(through=partial(self._on_gpu.call, hints))
 
     def write(self, batch: Batch, kernel: Callable[[Rows, Batch], None]) -> None:
         def write_through() -> None:
+            if self._uses_lines():
+                return kernel(self._through(None), batch)
             self.source.write(batch, kernel)
-            lines = self._find(ids := self._ids_of(batch)[0]).long()
-            self._buffers.fetch(ids[lines >= 0], lines[lines >= 0])
+            if not self._on_gpu:
+                lines = self._find(ids := self._ids_of(batch)[0]).long()
+                self._buffers.fetch(ids[lines >= 0], lines[lines >= 0])
 
-        self._change(write_through)
+        if is_capturing(self.state.device):
+            self.state.fill_(-1)
+            self.source.write(batch, kernel)
+        else:
+            self._change(write_through)

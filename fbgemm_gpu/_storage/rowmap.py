@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from fbgemm_gpu import kernels
 from fbgemm_gpu._script_classes import direct_call
 from fbgemm_gpu.ops.rowmap._index import FREE, FREE_SLOT, LAST_SLOT, REMOVALS, ROWS
 
@@ -31,6 +33,15 @@ def empty_map(plane_bytes: list[int]) -> list[Tensor]:
     return [counts, index, headers, *(_NO_RECORDS.new_zeros(1, size) for size in plane_bytes)]
 
 
+@torch.inference_mode(False)
+def moved_map(tensors: list[Tensor], device: torch.device) -> list[Tensor]:
+    """The map on a GPU that has kernels for it, and else on the CPU."""
+    device = device if kernels.serve(device) else torch.device("cpu")
+    if tensors[2].device == device:
+        return tensors
+    return [tensors[0].clone(), *(tensor.to(device) for tensor in tensors[1:])]
+
+
 def times_of(usage: Tensor) -> Tensor:
     return usage & 0xFFFFFFFF
 
@@ -43,7 +54,8 @@ def uses_of(usage: Tensor) -> Tensor:
 class RowMap:
     """A slot has an id, an int64 of usage, and an item in each plane. Slot 0 is no row.
 
-    The tensors grow in place, so a view of one is good only until the next write.
+    The tensors grow in place, so a view of one is good only until the next write. All but the
+    counts may be on a GPU. Ids may then be on either side, and results are where the ids are.
     """
 
     def __init__(self, tensors: list[Tensor]) -> None:
@@ -52,6 +64,10 @@ class RowMap:
 
     def __len__(self) -> int:
         return self._counts[ROWS]
+
+    @property
+    def device(self) -> torch.device:
+        return self.tensors[2].device
 
     @property
     def removals(self) -> int:
@@ -69,14 +85,18 @@ class RowMap:
         return self.tensors[2][:, 1]
 
     def listed(self, slots: slice = slice(None)) -> tuple[Tensor, Tensor]:
-        """Copies of the ids and the usage of the rows in those slots."""
-        headers = self.tensors[2].numpy()[: self.end][slots]
+        """Copies, on the CPU, of the ids and the usage of the rows in those slots."""
+        all = self.tensors[2]
+        headers = all.numpy()[: self.end][slots] if all.is_cpu else self._fetched(slots)
         is_taken = headers[:, 1] != FREE
         return torch.from_numpy(headers[:, 0][is_taken]), torch.from_numpy(headers[:, 1][is_taken])
 
+    def _fetched(self, slots: slice) -> np.ndarray:
+        return self.tensors[2][: self.end][slots].cpu().numpy()
+
     def holes(self) -> Tensor:
         """The free slots, in the order in which they will be taken."""
-        links, slots = self.tensors[2].numpy()[:, 0].data, [self._counts[FREE_SLOT]]
+        links, slots = self.tensors[2][:, 0].cpu().numpy().data, [self._counts[FREE_SLOT]]
         while slots[-1]:
             slots.append(links[slots[-1]])
         return NO_IDS.new_tensor(slots[:-1])

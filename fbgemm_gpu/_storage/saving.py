@@ -14,8 +14,9 @@ from fbgemm_gpu._core.saving import FORMAT_VERSION, STAMP, resizable, version_pr
 from fbgemm_gpu._pickling import PickledModule
 from fbgemm_gpu._storage.mapped import MappedRows
 from fbgemm_gpu._storage.records import as_bytes
-from fbgemm_gpu._storage.rowmap import RowMap, chunks
+from fbgemm_gpu._storage.rowmap import RowMap, chunks, moved_map
 from fbgemm_gpu._storage.stores import distinct
+from fbgemm_gpu.kernels import faults
 from fbgemm_gpu.ops._atomic import at_once
 
 Entries = dict[str, Tensor]
@@ -47,7 +48,8 @@ def saved_rows(rows: MappedRows) -> Entries:
     ids, usage = map.listed()
     slots, parts = map.find(ids)[0], []
     for name, plane in zip(rows.planes, map.planes, strict=True):
-        values = plane.index_select(0, slots).view(layout.fields[name].dtype)
+        # A GPU may have no room for a second copy.
+        values = plane[: map.end].cpu().index_select(0, slots).view(layout.fields[name].dtype)
         parts.append(values[:, 0] if layout.fields[name].is_rowwise else values)
     return dict(zip(row_keys(rows), (ids, usage, *parts, map.holes()), strict=True))
 
@@ -88,7 +90,7 @@ def restored_rows(rows: MappedRows, entries: Entries) -> Calls:
         records = [as_bytes(own[part].reshape(part.stop - part.start, -1)) for own in parts]
         map.write(ids[part], usage[part], torch.from_numpy(np.concatenate(records, 1)))
     map.remove(torch.from_numpy(by_slot[holes[::-1] - 1]))
-    return [partial(setattr, rows, "map", map)]
+    return [partial(setattr, rows, "map", RowMap(moved_map(map.tensors, rows.map.device)))]
 
 
 class KeyedModule(PickledModule):
@@ -120,7 +122,20 @@ class KeyedModule(PickledModule):
             self._rows.announce(None)
             at_once(*calls)
 
+    def _move(self, device: torch.device) -> None:
+        """Takes the rows to that device, as far as they can go there."""
+        rows = self._rows
+        with rows.lock:
+            if (moved := moved_map(rows.map.tensors, device)) is not rows.map.tensors:
+                faults.settle(rows.map.planes[0])
+                rows.map = RowMap(moved)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        self._move(fn(self._rows.map.planes[0][:0]).device)
+        return super()._apply(fn, recurse)
+
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        faults.settle(self._rows.map.planes[0])
         super()._save_to_state_dict(destination, prefix, keep_vars)
         with self._rows.lock:
             destination.update({prefix + k: resizable(v) for k, v in self._entries().items()})
@@ -156,10 +171,15 @@ class KeyedModule(PickledModule):
     def __getstate__(self) -> dict[str, Any]:
         state = {k: v for k, v in super().__getstate__().items() if k not in self._PARTS}
         with self._rows.lock:
+            if not (plane := self._rows.map.planes[0]).is_cpu:
+                faults.settle(plane)
+                state["_place"] = plane.new_empty(0)  # a tensor follows `map_location`
             return state | {"_saved": self._entries(), STAMP: FORMAT_VERSION}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         ensure(not (problem := version_problem(state)), str(problem))
         super().__setstate__({k: v for k, v in state.items() if k not in ("_saved", STAMP)})
         self._build()
+        if (place := vars(self).pop("_place", None)) is not None:
+            self._move(place.device)
         self._restore(state["_saved"])

@@ -34,6 +34,12 @@ class Stacking:
             )
         return self._features.new_full((count,), (offsets.numel() - 1) // count)
 
+    def features(self, offsets: Tensor, blocks: Tensor | None) -> Tensor:
+        """The first argument of `_stacked_ids`."""
+        features = self._features.clone() if blocks is None else self._features[blocks[:, 0]]
+        features[:, 0] = self.bags(offsets, None) if blocks is None else blocks[:, 1]
+        return features
+
     def ids_of(
         self,
         indices: Tensor,
@@ -43,12 +49,7 @@ class Stacking:
         warning: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """The ids, and the offsets as repaired. Without a `warning` repairs are silent."""
-        features = self._features.clone()
-        if blocks is None:
-            features[:, 0] = self.bags(offsets, None)
-        else:
-            features = features[blocks[:, 0]]
-            features[:, 0] = blocks[:, 1]
+        features = self.features(offsets, blocks)
         ids, is_sound = _stacked_ids(features, indices, offsets, self._placeholder)
         mode = Reporter(bounds_check_mode).mode
         if is_sound:

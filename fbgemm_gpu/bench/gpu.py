@@ -7,6 +7,7 @@ reads the gradient and reads and writes each distinct row.
 
 import argparse
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterator
 from itertools import cycle
@@ -38,8 +39,11 @@ class Shape(NamedTuple):
     length: int
     skew: float = 1  # rows are drawn as rows·u^skew, for uniform u
 
+    def shrunk(self, factor: int) -> "Shape":
+        return self._replace(rows=self.rows // factor, bags=self.bags // factor)
 
-_SHAPES = {
+
+SHAPES = {
     "pooled": Shape(16, 500_000, 128, 4096, 32),
     "wide": Shape(8, 250_000, 512, 2048, 16),
     "one-hot": Shape(32, 500_000, 64, 16384, 1),
@@ -47,7 +51,7 @@ _SHAPES = {
 }
 
 
-def _seconds(step: Callable[[], object], device: torch.device) -> float:
+def seconds_of(step: Callable[[], object], device: torch.device) -> float:
     times = []
     for _ in range(1 + _ROUNDS):  # the first round compiles
         start = time.perf_counter()
@@ -61,7 +65,7 @@ def _seconds(step: Callable[[], object], device: torch.device) -> float:
 def _copy_rate(size: int, device: torch.device) -> float:
     source = torch.ones(size // 4, device=device)
     target = torch.empty_like(source)
-    return 2 * size / _seconds(lambda: target.copy_(source), device)
+    return 2 * size / seconds_of(lambda: target.copy_(source), device)
 
 
 def _passes(
@@ -77,22 +81,43 @@ def _passes(
         forward(next(indices)).backward(gradient)
         after()
 
-    first = _seconds(lambda: forward(next(indices)), gradient.device)
-    return first, _seconds(step, gradient.device) - first
+    first = seconds_of(lambda: forward(next(indices)), gradient.device)
+    return first, seconds_of(step, gradient.device) - first
+
+
+def draw(s: Shape, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The indices, [batches, tables, lookups], and the offsets of a batch."""
+    draws = torch.rand(_BATCHES, s.tables, s.bags * s.length, device=device) ** s.skew
+    offsets = torch.arange(0, draws[0].numel() + 1, s.length, device=device)
+    return (draws * s.rows).long().clamp(max=s.rows - 1), offsets
+
+
+def trained(s: Shape, precision: SparseType, device: torch.device) -> Any:
+    place = EmbeddingLocation.DEVICE, ComputeDevice.CUDA
+    place = (EmbeddingLocation.HOST, ComputeDevice.CPU) if device.type == "cpu" else place
+    return SplitTableBatchedEmbeddingBagsCodegen(
+        [(s.rows, s.dim, *place)] * s.tables,
+        optimizer=OptimType.EXACT_ROWWISE_ADAGRAD,
+        weights_precision=precision,
+        device=device,
+    )
+
+
+def served(s: Shape, precision: SparseType, device: torch.device) -> Any:
+    location = EmbeddingLocation.HOST if device.type == "cpu" else EmbeddingLocation.DEVICE
+    tables = [("", s.rows, s.dim, precision, location)] * s.tables
+    module = IntNBitTableBatchedEmbeddingBagsCodegen(tables, device=device)
+    module.initialize_weights()
+    return module
 
 
 def _measure(s: Shape, device: torch.device) -> Iterator[tuple[str, float, float, float | None]]:
     """Yields a pass, its bytes, our seconds and PyTorch's."""
-    draws = torch.rand(_BATCHES, s.tables, s.bags * s.length, device=device) ** s.skew
-    own = (draws * s.rows).long().clamp(max=s.rows - 1)
+    own, offsets = draw(s, device)
     stacked = own + torch.arange(s.tables, device=device)[:, None] * s.rows
     batches, size = list(own.flatten(1)), own[0].numel()
-    offsets = torch.arange(0, size + 1, s.length, device=device)
     distinct, vectors = len(stacked[0].unique()), 4 * s.tables * s.bags * s.dim
     gradient = torch.randn(s.bags, s.tables * s.dim, device=device)
-    is_host = device.type == "cpu"
-    location = EmbeddingLocation.HOST if is_host else EmbeddingLocation.DEVICE
-    specs = [(s.rows, s.dim, location, ComputeDevice.CPU if is_host else ComputeDevice.CUDA)]
 
     # One bag over all tables stacked, with sparse SGD, is PyTorch's fastest equivalent.
     bag = torch.nn.EmbeddingBag(s.tables * s.rows, s.dim, mode="sum", sparse=True, device=device)
@@ -103,14 +128,8 @@ def _measure(s: Shape, device: torch.device) -> Iterator[tuple[str, float, float
         list(stacked.flatten(1)),
         gradient.view(-1, s.dim),
     )
-    module: Any
     for precision in (SparseType.FP32, SparseType.FP16):
-        module = SplitTableBatchedEmbeddingBagsCodegen(
-            specs * s.tables,
-            optimizer=OptimType.EXACT_ROWWISE_ADAGRAD,
-            weights_precision=precision,
-            device=device,
-        )
+        module = trained(s, precision, device)
         ours = _passes(lambda x, m=module: m(x, offsets), lambda: None, batches, gradient)  # type: ignore[misc]
         row = s.dim * precision.as_dtype().itemsize
         sizes = size * row + vectors, 2 * distinct * row + vectors
@@ -118,17 +137,15 @@ def _measure(s: Shape, device: torch.device) -> Iterator[tuple[str, float, float
             peer = theirs[i] if precision == SparseType.FP32 else None
             yield f"{precision.name} {name}", sizes[i], ours[i], peer
     for precision in (SparseType.INT8, SparseType.INT4):
-        tables = [("", s.rows, s.dim, precision, location)] * s.tables
-        module = IntNBitTableBatchedEmbeddingBagsCodegen(tables, device=device)
-        module.initialize_weights()
+        module = served(s, precision, device)
         indices = cycle(batches)
-        seconds = _seconds(lambda m=module, x=indices: m(next(x), offsets), device)  # type: ignore[misc]
+        seconds = seconds_of(lambda m=module, x=indices: m(next(x), offsets), device)  # type: ignore[misc]
         row = s.dim * precision.bit_rate() // 8 + 4
         yield f"{precision.name} inference", size * row + vectors // 2, seconds, None
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser("python -m fbgemm_gpu.bench.gpu", description=__doc__)
+def options_of(name: str, description: str | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(f"python -m fbgemm_gpu.bench.{name}", description=description)
     parser.add_argument("--device", type=torch.device, default="cuda")
     parser.add_argument(
         "--shrink", type=int, default=1, help="divides rows and bags (needs 16 GB at 1)"
@@ -139,17 +156,27 @@ def main() -> None:
     if not 1 <= options.shrink <= 2048:
         parser.error(f"--shrink must be 1 to 2048, not {options.shrink}")
     torch.manual_seed(0)
+    return options
+
+
+def main() -> bool:
+    """Returns whether anything has failed."""
+    options, has_failed = options_of("gpu", __doc__), False
     rate = _copy_rate(2**30 // options.shrink, options.device)
     print(f"A device copy moves {rate / 1e9:.0f} GB/s, reads and writes together.\n")
     print("| Shape | Pass | µs | GB/s | Share of copy | nn.EmbeddingBag, µs |")
     print("|---|---|--:|--:|--:|--:|")
-    for label, shape in _SHAPES.items():
-        shape = shape._replace(rows=shape.rows // options.shrink, bags=shape.bags // options.shrink)
-        for name, size, ours, theirs in _measure(shape, options.device):
-            figures = f"{ours * 1e6:.0f} | {size / ours / 1e9:.0f} | {size / ours / rate:.0%}"
-            peer = "" if theirs is None else f"{theirs * 1e6:.0f}"
-            print(f"| {label} | {name} | {figures} | {peer} |", flush=True)
+    for label, shape in SHAPES.items():
+        try:
+            for name, size, ours, theirs in _measure(shape.shrunk(options.shrink), options.device):
+                figures = f"{ours * 1e6:.0f} | {size / ours / 1e9:.0f} | {size / ours / rate:.0%}"
+                peer = "" if theirs is None else f"{theirs * 1e6:.0f}"
+                print(f"| {label} | {name} | {figures} | {peer} |", flush=True)
+        except Exception as error:
+            has_failed = True
+            print(f"| {label} | failed: {error!r} | | | | |", flush=True)
+    return has_failed
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

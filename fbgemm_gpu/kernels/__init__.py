@@ -5,11 +5,14 @@ that it does not serve, which the twin then computes or refuses. Triton is impor
 compiled, when a GPU tensor first needs it.
 """
 
+import functools
 import importlib
 import os
+import shutil
+import sysconfig
 import warnings
 from collections.abc import Callable
-from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -48,6 +51,13 @@ _TWINS = (
     ("fp8_gemm", "fp8_gemm", "f8f8bf16_rowwise f8f8bf16_rowwise_batched"),
     ("attention", "attention", "attend attend_backward"),
     ("retrieval", "retrieval", "top_k gather_dot to_queries to_rows"),
+    ("pruning", "pruning", "pruned_array_lookup pruned_hashmap_lookup"),
+    ("float_formats", "float_formats", "quantize_hfp8 dequantize_hfp8"),
+    ("index_select", "index_select", "index_select_dim0 group_index_select_dim0 _group_add"),
+    ("index_select", "index_select", "batch_index_select_dim0 _batch_add"),
+    ("unique", "unique", "jagged_unique_indices"),
+    ("zch", "zch", "_find _insert"),
+    ("rowmap", "rowmap.rows", "find read write look_up"),
     ("devices", "pooled_exchange", "merge"),
 )
 _OLDEST_TRITON = (3, 6)
@@ -55,7 +65,7 @@ _OLDEST_TRITON = (3, 6)
 _library = torch.library.Library("fbgemm", "IMPL")
 
 
-@cache
+@functools.cache
 def uses_triton() -> bool:
     """Whether GPU tensors take the kernels. Warns once if they should but cannot."""
     choice = os.environ.get("FBGEMM_GPU_KERNELS") or "triton"
@@ -79,19 +89,52 @@ def uses_triton() -> bool:
     return False
 
 
-@cache
+def missing_tools() -> str:
+    """What to install, if Triton cannot build the C code that starts its kernels."""
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    needs = []
+    if not any(map(shutil.which, compilers)):
+        sought = " or ".join(compilers)
+        needs.append(f"a C compiler (found no {sought}; `apt install gcc`, or set CC)")
+    if not Path(sysconfig.get_path("include", "posix_prefix"), "Python.h").exists():
+        package = f"python{sysconfig.get_python_version()}-dev"
+        needs.append(f"Python's headers (found no Python.h; `apt install {package}`)")
+    return f"Triton needs {' and '.join(needs)}" if needs else ""
+
+
+def status() -> str:
+    """What GPU tensors would run on."""
+    with warnings.catch_warnings(record=True) as reasons:
+        warnings.simplefilter("always")
+        is_used = uses_triton.__wrapped__()
+    if not is_used:
+        return str(reasons[-1].message).removeprefix("fbgemm: ") if reasons else "plain PyTorch"
+    return missing_tools() or f"Triton {importlib.import_module('triton').__version__}"
+
+
+@functools.cache
 def launcher_of(name: str) -> Callable[..., Any]:
     module = importlib.import_module(f"{__name__}.{MODULES[name]}")
     return getattr(module, OPERATORS[name].plain.__name__)
 
 
+def serve(device: torch.device) -> bool:
+    """Whether tensors there take the kernels."""
+    return device.type == "cuda" and uses_triton()
+
+
+def attempt(name: str, *args: Any, **kwargs: Any) -> Any:
+    """The result of an operator's launcher, which may be `NotImplemented`."""
+    try:
+        return launcher_of(name)(*args, **kwargs) if uses_triton() else NotImplemented
+    except InputError as error:
+        error.name_operator(name)
+        raise
+
+
 def _gpu_kernel(name: str) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
-        try:
-            result = launcher_of(name)(*args, **kwargs) if uses_triton() else NotImplemented
-        except InputError as error:
-            error.name_operator(name)
-            raise
+        result = attempt(name, *args, **kwargs)
         return OPERATORS[name].plain(*args, **kwargs) if result is NotImplemented else result
 
     return call

@@ -25,12 +25,14 @@ def multiple(x: tl.tensor, UNIT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def count_up_to(bounds: tl.tensor, size: tl.tensor, x: tl.tensor) -> tl.tensor:
+def count_up_to(
+    bounds: tl.tensor, size: tl.tensor, x: tl.tensor, stride: tl.tensor = 1
+) -> tl.tensor:
     """How many of `size` ascending bounds are at most x. In [0, size] whatever the bounds."""
     found = tl.zeros(x.shape, tl.int64)
     left = tl.cast(size, tl.int64)
     while left > 0:
         step = (left + 1) // 2
-        found += tl.where(tl.load(bounds + found + step - 1) <= x, step, 0)
+        found += tl.where(tl.load(bounds + (found + step - 1) * stride) <= x, step, 0)
         left -= step
     return found

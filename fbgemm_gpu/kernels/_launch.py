@@ -1,7 +1,7 @@
-"""Starts kernels, and sends them small tables, without waiting for the GPU."""
+"""Starts kernels in few microseconds of the host's time."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -9,24 +9,50 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fbgemm_gpu.kernels._target import index_of, target_of
+from fbgemm_gpu.kernels._target import building_for, index_of, target_of
 from fbgemm_gpu.kernels._tiles import Tile
 from fbgemm_gpu.ops._checks import InputError
 
 _REGISTERS, _MOST_THREAD_REGISTERS = 65536, 255
+_IS_AMD = torch.version.hip is not None
 
 
 def kernel(function: Callable[..., None]) -> Any:
-    """As `triton.jit`, but the value of a `tl.int64` argument never causes another compilation."""
-    parameters = inspect.signature(function).parameters.values()
-    sizes = [parameter.name for parameter in parameters if parameter.annotation is tl.int64]
+    """As `triton.jit`, but the value of a `tl.int64` argument never causes another compilation.
+
+    The `tl.constexpr` parameters come last, and are passed by name.
+    """
+    kinds = {name: own.annotation for name, own in inspect.signature(function).parameters.items()}
+    sizes = [name for name, kind in kinds.items() if kind is tl.int64]
     jitted = triton.jit(function, do_not_specialize=sizes)
-    jitted.is_kernel = True  # for the check that each is compiled for every target
+    jitted.inspected = [
+        i for i, kind in enumerate(kinds.values()) if kind not in (tl.int64, tl.constexpr)
+    ]
+    jitted.forms = {}
     return jitted
 
 
 def divide_up(size: int, unit: int) -> int:
     return -(-size // unit)
+
+
+def traits(arguments: Iterable[Any]) -> tuple[Any, ...]:
+    """All that Triton compiles a kernel for, and the tensors' devices."""
+    found: list[Any] = []
+    for x in arguments:
+        if isinstance(x, Tensor):
+            found += x.dtype, x.data_ptr() & 15 == 0, x.get_device()
+            if _IS_AMD:
+                found.append(x.untyped_storage().nbytes() < 2**31)
+        elif x is None:
+            found.append(None)
+        elif isinstance(x, tuple):
+            found.append(traits(x))
+        elif type(x) is int:
+            found += x == 1, x & 15 == 0, -(2**31) <= x < 2**31
+        else:
+            found.append(type(x))
+    return tuple(found)
 
 
 def _device_of(arguments: tuple[Any, ...]) -> torch.device:
@@ -46,25 +72,23 @@ def launch(function: Any, programs: int, tile: Tile, *arguments: Any, **constant
     """
     if programs == 0:
         return
+    key = traits([arguments[i] for i in function.inspected]), tile, *constants.items()
+    if form := function.forms.get(key):
+        # Triton's own search for the compiled form takes several times as long as the launch.
+        binary, last, index = form
+        if index < 0 or index == torch.cuda.current_device():
+            return binary[programs, 1, 1](*arguments, *last)
     device = _device_of(arguments)
     for name, size in (("ROWS", tile.rows), ("COLUMNS", tile.columns)):
         if name in function.arg_names:
             constants[name] = size
     target = target_of(device)
-    waves = max(tile.threads // target.wave, 1)
+    options = {"num_warps": max(tile.threads // target.wave, 1), "enable_fp_fusion": True}
     if tile.never_spills and target.is_nvidia:
         # Left to choose, the assembler spills a few values to fit one more program.
-        constants["maxnreg"] = min(_REGISTERS // tile.threads, _MOST_THREAD_REGISTERS)
-    with torch.cuda.device(index_of(device)):
-        function[(programs,)](*arguments, num_warps=waves, **constants)
-
-
-def upload(values: Any, device: torch.device) -> Tensor:
-    """Integers as an int64 tensor. A copy from pinned memory does not wait for the stream."""
-    table = torch.tensor(values, dtype=torch.int64, device="cpu")
-    return (table.pin_memory() if device.type == "cuda" else table).to(device, non_blocking=True)
-
-
-def stream_of(device: torch.device) -> int:
-    """Part of the key of a cached upload, which only its own stream is sure to see finished."""
-    return torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0
+        options["maxnreg"] = min(_REGISTERS // tile.threads, _MOST_THREAD_REGISTERS)
+    with building_for(device):
+        binary = function[(programs,)](*arguments, **options | constants)
+    if binary is not None:  # the interpreter has none
+        last = [constants[name] for name in function.arg_names[len(arguments) :]]
+        function.forms[key] = binary, last, index_of(device)

@@ -56,12 +56,13 @@ def copied_rows(
     values: Tensor, size: int, source: Any, arguments: tuple[Any, ...], fill: int = 0
 ) -> Tensor:
     """`size` rows of `values`. source(rows, live, arguments) gives each one's, if it has one."""
-    output, width = values.new_empty(size, *values.shape[1:]), math.prod(values.shape[1:])
+    height, *shape = values.shape
+    output, width, values = values.new_empty(size, *shape), math.prod(shape), values.contiguous()
     word, tile = WORDS[values.element_size()], _tiles.ELEMENTS.tile(width)
+    words = (values, output) if values.dtype == word else (values.view(word), output.view(word))
     launch(
         *(_copy_rows, divide_up(size, tile.rows) * divide_up(width, tile.columns), tile),
-        *(values.detach().contiguous().view(word), output.view(word), arguments),
-        *(len(values), size, width, fill),
+        *(*words, arguments, height, size, width, fill),
         SOURCE=source,
         ALIGN=math.gcd(width, 16),
     )
@@ -78,7 +79,7 @@ def _in_ranges(rows: tl.tensor, live: tl.tensor, arguments: tl.tuple) -> tuple[t
 
 
 def _ranges(starts: Tensor, ends: Tensor) -> tuple[Any, ...]:
-    return starts.flatten().long().contiguous(), ends.flatten().long().contiguous(), ends.numel()
+    return starts.long().contiguous(), ends.long().contiguous(), starts.numel()
 
 
 def gathered(values: Tensor, starts: Tensor, ends: Tensor, size: int) -> Tensor:

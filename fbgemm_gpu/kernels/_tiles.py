@@ -1,5 +1,6 @@
 """Every block size. They are reasoned from memory latency and registers, not tuned on a GPU."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 
@@ -21,6 +22,7 @@ class Budget(NamedTuple):
     widest: int
     never_spills: bool = False
 
+    @lru_cache(maxsize=4096)  # noqa: B019
     def tile(self, width: int = 1) -> Tile:
         columns = min(max(1 << max(width - 1, 0).bit_length(), self.narrowest), self.widest)
         values = max(self.values, columns)
@@ -47,10 +49,16 @@ PART_TILE = Tile(rows=PART, columns=32, threads=128)
 ELEMENTS = Budget(threads=128, values=1024, narrowest=1, widest=1024)
 # Dividing 64-bit numbers takes many registers, so a thread gets few.
 BUCKET_TILE = Tile(rows=256, columns=1, threads=128)
+# A tile's probes all wait for the longest, so a thread has one.
+PROBE_TILE = Tile(rows=128, columns=1, threads=128)
+# IDs, and the slots that each probes at once. New IDs are compared each with each.
+WINDOW_TILE = Tile(rows=64, columns=16, threads=256)
 # Narrow enough that few features reach a tile, and tall enough to repay the search for them.
 MOVE_TILE = Tile(rows=32, columns=64, threads=128)
 # A cache's set is searched in one tile. Ranking its ways compares each with each.
 MOST_WAYS, WAY_PAIRS = 64, 4096
+# Enough to fill any GPU, for work whose amount only the device knows.
+MOST_PROGRAMS = 4096
 # Rows that are wider than a tile are read twice, the second time from the cache.
 QUANTIZE = Budget(threads=128, values=2048, narrowest=4, widest=2048)
 # Three steps of both operands fit in 99 KiB of shared memory, and two in AMD's 64 KiB.

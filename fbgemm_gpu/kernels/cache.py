@@ -1,7 +1,5 @@
 """The row cache: ids, the search of a set, the choice of a line, and the moves of rows."""
 
-from itertools import accumulate
-
 import torch
 import triton
 import triton.language as tl
@@ -9,59 +7,65 @@ from torch import Tensor
 
 from fbgemm_gpu.kernels import _tiles
 from fbgemm_gpu.kernels._indexing import count_up_to, program, span
-from fbgemm_gpu.kernels._launch import divide_up, kernel, launch, upload
+from fbgemm_gpu.kernels._launch import divide_up, kernel, launch
+from fbgemm_gpu.kernels._memory import constant, upload
 from fbgemm_gpu.kernels._rows import WORDS, are_indices
+from fbgemm_gpu.kernels.tbe._lines import line_of
 from fbgemm_gpu.ops.cache import _spans, directory
 from fbgemm_gpu.ops.tbe._layout import records_of
+
+_MOST_KEPT = 256
 
 
 @kernel
 def _stack(
     records: tl.tensor,
-    bounds: tl.tensor,
+    offsets: tl.tensor,
     indices: tl.tensor,
     ids: tl.tensor,
-    faults: tl.tensor,
     features: tl.int64,
+    bags: tl.int64,
     size: tl.int64,
     placeholder: tl.int64,
     ROWS: tl.constexpr,
 ) -> None:
+    """A record has the end of a feature's bags, its first id and its rows."""
     at = span(program(), ROWS)
-    feature = count_up_to(bounds, features + 1, at) - 1
-    live = (at < size) & (feature >= 0) & (feature < features)
+    bag = count_up_to(offsets, bags + 1, at) - 1
+    feature = count_up_to(records, features, bag, 3)
+    live = (at < size) & (bag >= 0) & (feature < features)
     row = tl.load(indices + at, live, other=-1).to(tl.int64)
     first = tl.load(records + 3 * feature + 1, live, other=0)
     is_good = (row >= 0) & (row < tl.load(records + 3 * feature + 2, live, other=0))
     own = tl.where(first < 0, placeholder, first + row)
     tl.store(ids + at, tl.where(is_good, own, -1), at < size)
-    tl.store(faults + program(), tl.max(((at < size) & (feature >= 0) & ~is_good).to(tl.int32)))
+
+
+def ids_of(features: Tensor, indices: Tensor, offsets: Tensor, placeholder: int) -> Tensor:
+    """The first result of `_stacked_ids`, which is unspecified if the offsets are unsound."""
+    records, size, tile = features.cpu().numpy().copy(), indices.numel(), _tiles.ELEMENTS.tile()
+    records[:, 0] = records[:, 0].cumsum()
+    ids, device = indices.new_empty(size, dtype=torch.int64), indices.device
+    # Variable batch sizes have many records, which never come again.
+    is_few = len(records) <= _MOST_KEPT
+    table = constant(device, tuple(records.ravel().tolist())) if is_few else upload(records, device)
+    launch(
+        *(_stack, divide_up(size, tile.rows), tile, table),
+        *(offsets.contiguous(), indices.contiguous(), ids),
+        *(len(records), offsets.numel() - 1, size, placeholder),
+    )
+    return ids
 
 
 def stacked_ids(features: Tensor, indices: Tensor, offsets: Tensor, placeholder: int) -> object:
-    records = records_of(features, "features", 3)
-    first_bags = list(accumulate((bags for bags, _, _ in records), initial=0))
-    if not (
-        are_indices(indices, offsets)
-        and (indices.dim(), offsets.shape) == (1, (first_bags[-1] + 1,))
-        and min(bags for bags, _, _ in records) >= 0
-    ):
+    bags = [record[0] for record in records_of(features, "features", 3)]
+    is_shaped = (indices.dim(), offsets.shape) == (1, (sum(bags) + 1,))
+    if not (are_indices(indices, offsets) and is_shaped and min(bags) >= 0):
         return NotImplemented
-    size, tile, device = len(indices), _tiles.ELEMENTS.tile(), indices.device
-    programs = divide_up(size, tile.rows)
-    ids, faults = indices.new_empty(size, dtype=torch.int64), indices.new_empty(programs)
-    tensors = upload(records, device), offsets[upload(first_bags, device)], indices.contiguous()
-    launch(_stack, programs, tile, *tensors, ids, faults, len(records), size, placeholder)
+    ids, size = ids_of(features, indices, offsets, placeholder), len(indices)
     falls = (offsets[1:] < offsets[:-1]).any() | (offsets[0] < 0) | (offsets[-1] > size)
-    return ids.masked_fill_(falls, -1), ~(falls | faults.bool().any())
-
-
-@triton.jit
-def _set_of(ids: tl.tensor, sets: tl.tensor) -> tl.tensor:
-    x = ids.to(tl.uint64, bitcast=True)
-    x = (x ^ (x >> 33)) * 0xFF51AFD7ED558CCD
-    x = (x ^ (x >> 33)) * 0xC4CEB9FE1A85EC53
-    return ((x ^ (x >> 33)) % tl.cast(sets, tl.uint64)).to(tl.int64)
+    is_bad = (ids == -1) & (torch.arange(size, device=ids.device) >= offsets[0])
+    return ids.masked_fill_(falls, -1), ~(falls | is_bad.any())
 
 
 @kernel
@@ -74,15 +78,11 @@ def _find(
     placeholder: tl.int64,
     WAYS: tl.constexpr,
     ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
 ) -> None:
-    at, ways = span(program(), ROWS), tl.arange(0, COLUMNS)[None, :]
+    at = span(program(), ROWS)[:, None]
     wanted = tl.load(ids + at, at < size, other=-1)
-    first = _set_of(wanted, sets) * WAYS
-    live = ((wanted >= 0) & (wanted != placeholder))[:, None] & (ways < WAYS)
-    is_held = live & (tl.load(state + first[:, None] + ways, live, other=-1) == wanted[:, None])
-    way = tl.min(tl.where(is_held, ways, WAYS), 1)
-    tl.store(lines + at, tl.where(way < WAYS, first + way, -1).to(tl.int32), at < size)
+    line = line_of(wanted, (wanted >= 0) & (wanted != placeholder), state, sets, WAYS)
+    tl.store(lines + at, line.to(tl.int32), at < size)
 
 
 def _is_served(ids: Tensor, state: Tensor) -> bool:
@@ -93,7 +93,7 @@ def _is_served(ids: Tensor, state: Tensor) -> bool:
     )
 
 
-def _lines_of(ids: Tensor, placeholder: int, state: Tensor) -> Tensor:
+def lines_of(ids: Tensor, placeholder: int, state: Tensor) -> Tensor:
     (sets, ways), lines = state.shape, ids.new_empty(len(ids), dtype=torch.int32)
     tile, tensors = _tiles.ELEMENTS.tile(ways), (ids.contiguous(), state.contiguous(), lines)
     programs = divide_up(len(ids), tile.rows)
@@ -102,7 +102,40 @@ def _lines_of(ids: Tensor, placeholder: int, state: Tensor) -> Tensor:
 
 
 def find(ids: Tensor, placeholder: int, state: Tensor) -> object:
-    return _lines_of(ids, placeholder, state) if _is_served(ids, state) else NotImplemented
+    return lines_of(ids, placeholder, state) if _is_served(ids, state) else NotImplemented
+
+
+@triton.jit
+def claimed_lines(
+    sets: tl.tensor,
+    turn: tl.tensor,
+    highest: tl.tensor,
+    live: tl.tensor,
+    state: tl.tensor,
+    ranks: tl.tensor,
+    locks: tl.tensor,
+    ranked: tl.tensor,
+    IS_LFU: tl.constexpr,
+    WAYS: tl.constexpr,
+) -> tl.tensor:
+    """As the twin's `_chosen_lines`, for claims [rows, 1]."""
+    ways = tl.arange(0, triton.next_power_of_2(WAYS))[None, :]
+    lines, live = sets * WAYS + ways, live & (ways < WAYS)
+    held = tl.load(state + lines, live, other=-1)
+    places = held if IS_LFU else lines
+    keys = tl.load(ranks + places, (held >= 0) & (places < ranked), other=-(2**63))
+    if locks is not None:
+        live &= tl.load(locks + lines, live, other=0) <= 0
+    # A line's turn is the number of free ones that come before it.
+    mine, other, is_left = keys[:, :, None], keys[:, None, :], ways[:, None, :] < ways[:, :, None]
+    is_before = live[:, None, :] & ((other < mine) | ((other == mine) & is_left))
+    wins = live & (tl.sum(is_before.to(tl.int32), 2) == turn) & (keys <= highest)
+    return tl.max(tl.where(wins, lines, -1), 1)[:, None]
+
+
+def claim_tile(ways: int) -> _tiles.Tile:
+    columns = _tiles.ELEMENTS.tile(ways).columns
+    return _tiles.Tile(max(_tiles.WAY_PAIRS // columns**2, 1), columns, _tiles.ELEMENTS.threads)
 
 
 @kernel
@@ -117,31 +150,20 @@ def _choose(
     IS_LFU: tl.constexpr,
     WAYS: tl.constexpr,
     ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
 ) -> None:
-    at, ways = span(program(), ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+    at = span(program(), ROWS)[:, None]
     own = tl.load(claims + at, at < size, other=0)
     turn = tl.load(claims + size + at, at < size, other=0)
     highest = tl.load(claims + 2 * size + at, at < size, other=0)
-    lines, live = own * WAYS + ways, (at < size) & (ways < WAYS)
-    held = tl.load(state + lines, live, other=-1)
-    places = held if IS_LFU else lines
-    keys = tl.load(ranks + places, (held >= 0) & (places < ranked), other=-(2**63))
-    if locks is not None:
-        live &= tl.load(locks + lines, live, other=0) <= 0
-    # A line's turn is the number of free ones that come before it.
-    mine, other, is_left = keys[:, :, None], keys[:, None, :], ways[:, None, :] < ways[:, :, None]
-    is_before = live[:, None, :] & ((other < mine) | ((other == mine) & is_left))
-    wins = live & (tl.sum(is_before.to(tl.int32), 2) == turn) & (keys <= highest)
-    tl.store(taken + at, tl.max(tl.where(wins, lines, -1), 1)[:, None], at < size)
+    line = claimed_lines(own, turn, highest, at < size, state, ranks, locks, ranked, IS_LFU, WAYS)
+    tl.store(taken + at, line, at < size)
 
 
 def chosen_lines(
     claims: Tensor, state: Tensor, ranks: Tensor, is_lfu: bool, locks: Tensor | None
 ) -> Tensor:
     size, ways = claims.shape[1], state.shape[1]
-    columns, taken = _tiles.ELEMENTS.tile(ways).columns, claims.new_empty(size)
-    tile = _tiles.Tile(max(_tiles.WAY_PAIRS // columns**2, 1), columns, _tiles.ELEMENTS.threads)
+    tile, taken = claim_tile(ways), claims.new_empty(size)
     tensors = (x if x is None else x.contiguous() for x in (claims, state, ranks, locks, taken))
     arguments = *tensors, size, ranks.numel()
     launch(_choose, divide_up(size, tile.rows), tile, *arguments, IS_LFU=is_lfu, WAYS=ways)
@@ -161,7 +183,7 @@ def admit(
     if not _is_served(ids, state) or (locks is not None and locks.numel() != state.numel()):
         return NotImplemented
     arguments = ids, placeholder, state, ranks, is_lfu, now, keep_from, locks
-    return directory.admit_by(_lines_of, chosen_lines, *arguments)
+    return directory.admit_by(lines_of, chosen_lines, *arguments)
 
 
 @kernel

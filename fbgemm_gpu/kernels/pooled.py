@@ -7,6 +7,7 @@ from torch import Tensor
 from fbgemm_gpu.kernels import _tiles
 from fbgemm_gpu.kernels._indexing import program, span
 from fbgemm_gpu.kernels._launch import divide_up, kernel, launch
+from fbgemm_gpu.kernels._memory import upload
 from fbgemm_gpu.kernels._numbers import load, store
 from fbgemm_gpu.kernels._rows import are_indices
 from fbgemm_gpu.ops._checks import FLOAT_DTYPES
@@ -60,14 +61,15 @@ def _are_matrices(inputs: list[Tensor]) -> bool:
 
 
 def _moved(inputs: list[Tensor], moves: Tensor, widths: list[int], reverse: bool) -> list[Tensor]:
-    tile, height = _tiles.MOVE_TILE, len(inputs[0])
-    matrices = tuple(x.detach().contiguous() for x in inputs)
-    arguments = matrices, tuple(x.shape[1] for x in inputs), moves.to(inputs[0].device).contiguous()
+    tile, height, device = _tiles.MOVE_TILE, inputs[0].shape[0], inputs[0].device
+    moves = upload(moves, device) if moves.is_cpu and device.type != "cpu" else moves.to(device)
+    matrices = tuple([x.contiguous() for x in inputs])
+    arguments = matrices, tuple([x.shape[1] for x in inputs]), moves.contiguous()
     outputs = [inputs[0].new_empty(height, width) for width in widths]
     for target, (output, width) in enumerate(zip(outputs, widths, strict=True)):
         launch(
             *(_move_columns, divide_up(height, tile.rows) * divide_up(width, tile.columns), tile),
-            *(*arguments, output, len(moves), target, height, width),
+            *(*arguments, output, moves.shape[0], target, height, width),
             REVERSE=int(reverse),
             MOVES=tile.threads,
         )
@@ -88,14 +90,35 @@ def move_features(
     return _moved(pooled_embs, permutes, out_lengths, reverse)
 
 
+@kernel
+def _list_moves(
+    offsets: tl.tensor,
+    permute: tl.tensor,
+    moves: tl.tensor,
+    count: tl.int64,
+    features: tl.int64,
+    ROWS: tl.constexpr,
+) -> None:
+    tile, column = program(), program()
+    while tile * ROWS < count:
+        at = span(tile, ROWS)
+        chosen = tl.minimum(tl.maximum(tl.load(permute + at, at < count, other=0), 0), features - 1)
+        start = tl.load(offsets + chosen).to(tl.int64)
+        width = tl.where(at < count, tl.load(offsets + chosen + 1) - start, 0)
+        fields = 0, 0, start, column + tl.cumsum(width, 0) - width, width
+        for i in tl.static_range(5):
+            tl.store(moves + at * _FIELDS + i, fields[i], at < count)
+        column += tl.sum(width)
+        tile += 1
+
+
 def _permuted(pooled: Tensor, offsets: Tensor, permute: Tensor, width: int, back: bool) -> Tensor:
-    features = offsets.numel() - 1
+    features, count = offsets.numel() - 1, permute.numel()
     if not (_are_matrices([pooled]) and are_indices(offsets, permute) and min(features, width) > 0):
         return NotImplemented
-    offsets, chosen = offsets.flatten().long(), permute.flatten().clamp(0, features - 1)
-    starts, widths = offsets[chosen], offsets.diff()[chosen]
-    zeros = torch.zeros_like(starts)
-    moves = torch.stack([zeros, zeros, starts, widths.cumsum(0) - widths, widths, zeros], 1)
+    moves = offsets.new_empty(count, _FIELDS.value, dtype=torch.int64)
+    lists = offsets.contiguous(), permute.contiguous()
+    launch(_list_moves, 1, _tiles.PROBE_TILE, *lists, moves, count, features)
     return _moved([pooled], moves, [width], back)[0]
 
 

@@ -1,14 +1,21 @@
 """Permutes and selects segments.
 
 Given a size hint, these never wait for the device, so they cannot report bad values: indices are
-clamped, and rows outside a tensor read as zeros. Without one they must wait, and so they check.
+clamped, and rows outside a tensor read as zeros. Without one they wait once, for the size, and
+leave a selection that is unsound to the twin, which says why.
 """
 
+from typing import NamedTuple
+
 import torch
+import triton.language as tl
 from torch import Tensor
 
+from fbgemm_gpu.kernels import _tiles
+from fbgemm_gpu.kernels._indexing import program, span
+from fbgemm_gpu.kernels._launch import divide_up, kernel, launch
 from fbgemm_gpu.kernels._rows import are_indices, are_rows, gathered, ranges
-from fbgemm_gpu.ops._segments import check_indices, check_lengths, check_weights
+from fbgemm_gpu.ops._segments import check_indices, check_weights
 from fbgemm_gpu.ops.jagged._common import REAL_DTYPES
 from fbgemm_gpu.ops.jagged._ranges import check_ranges
 
@@ -21,18 +28,74 @@ def _chosen(indices: Tensor, name: str, count: int, hint: int | None) -> Tensor:
     return indices.flatten().clamp(0, count - 1)
 
 
-def _size(ends: Tensor, hint: int | None) -> int:
-    return hint if hint is not None else int(ends[-1]) if len(ends) else 0
-
-
 def _is_size(hint: int | None) -> bool:
     return hint is None or hint >= 0
 
 
-def _selection(sizes: Tensor, chosen: Tensor, hint: int | None) -> tuple[Tensor, Tensor, int]:
-    """The arguments of `gathered` that select segments which lie end to end."""
-    ends = sizes[chosen].cumsum(0)
-    return (sizes.cumsum(0) - sizes)[chosen], ends, _size(ends, hint)
+@kernel
+def _pick(
+    lengths: tl.tensor,
+    bounds: tl.tensor,
+    indices: tl.tensor,
+    picked: tl.tensor,
+    starts: tl.tensor,
+    sizes: tl.tensor,
+    count: tl.int64,
+    selected: tl.int64,
+    batch_size: tl.int64,
+    height: tl.int64,
+    ARE_ENDS: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """After the sizes comes a verdict from each program: 1 if its segments are unsound."""
+    at = span(program(), ROWS)
+    live = at < count
+    index = tl.load(indices + at % selected, live, other=0)
+    own = at // selected * batch_size + tl.minimum(tl.maximum(index, 0), batch_size - 1)
+    size = tl.load(lengths + own, live, other=0).to(tl.int64)
+    start = tl.load(bounds + own, live, other=0) - (size if ARE_ENDS else 0)
+    is_bad = (
+        (index < 0) | (index >= batch_size) | (size < 0) | (start < 0) | (size > height - start)
+    )
+    tl.store(picked + at, own if ARE_ENDS else size, live)
+    tl.store(starts + at, start, live)
+    tl.store(sizes + at, size, live)
+    tl.store(sizes + count + program(), tl.max((live & is_bad).to(tl.int64)))
+
+
+class Selection(NamedTuple):
+    picked: Tensor  # each segment's number, or its length if the offsets were given
+    starts: Tensor
+    ends: Tensor
+    size: int
+
+
+def _selection(
+    lengths: Tensor,
+    offsets: Tensor | None,
+    indices: Tensor,
+    batch_size: int,
+    height: int,
+    hint: int | None,
+) -> Selection | None:
+    """The same segments from each batch of them. Without `offsets` they lie end to end."""
+    selected, tile, new = indices.numel(), _tiles.BUCKET_TILE, lengths.new_empty
+    if not (batch_size and (count := lengths.numel() // batch_size * selected)):
+        return None
+    programs, lengths = divide_up(count, tile.rows), lengths.contiguous()
+    picked = new(count, dtype=torch.int64 if offsets is None else lengths.dtype)
+    starts, ends = new(count, dtype=torch.int64), new(count + programs, dtype=torch.int64)
+    bounds = lengths.cumsum(0) if offsets is None else offsets.contiguous()
+    launch(
+        *(_pick, programs, tile, lengths, bounds, indices.contiguous(), picked, starts, ends),
+        *(count, selected, batch_size, height),
+        ARE_ENDS=offsets is None,
+    )
+    ends.cumsum_(0)
+    if hint is not None:
+        return Selection(picked, starts, ends, hint)
+    size, *_, with_verdicts = ends[count - 1 :: programs].tolist()
+    return Selection(picked, starts, ends, size) if size == with_verdicts else None
 
 
 def permute_2d(
@@ -46,13 +109,12 @@ def permute_2d(
     is_valid = lengths.dim() == 2 and are_indices(permute, lengths) and _is_size(hint)
     if not is_valid or not are_rows(values, weights):
         return NotImplemented
-    check_weights(weights, len(values))
-    if hint is None:
-        check_lengths(lengths, "lengths", len(values))
-    chosen = _chosen(permute, "permute", len(lengths), hint)
-    selection = _selection(lengths.sum(1), chosen, hint)
-    new_weights = None if weights is None else gathered(weights, *selection)
-    return lengths.index_select(0, chosen), gathered(values, *selection), new_weights
+    check_weights(weights, height := values.numel())
+    sizes = lengths.sum(1) if lengths.shape[1] != 1 else lengths.flatten()
+    if not (found := _selection(sizes, None, permute, sizes.numel(), height, hint)):
+        return NotImplemented
+    new_weights = None if weights is None else gathered(weights, *found[1:])
+    return lengths.index_select(0, found.picked), gathered(values, *found[1:]), new_weights
 
 
 def permute_2d_flat(
@@ -76,10 +138,10 @@ def jagged_index_select(
 ) -> list[Tensor]:
     if not (are_rows(values) and are_indices(lengths, indices) and _is_size(hint)):
         return NotImplemented
-    if hint is None:
-        check_lengths(lengths, "lengths", len(values))
-    sizes, chosen = lengths.flatten(), _chosen(indices, "indices", lengths.numel(), hint)
-    return [gathered(values, *_selection(sizes, chosen, hint)), sizes[chosen]]
+    sizes = lengths.flatten()
+    if not (found := _selection(sizes, None, indices, len(sizes), len(values), hint)):
+        return NotImplemented
+    return [gathered(values, *found[1:]), sizes[found.picked]]
 
 
 def jagged_index_select_2d_forward(
@@ -93,7 +155,8 @@ def jagged_index_select_2d_forward(
     if hint is None:
         lengths = output_ends.diff(prepend=output_ends.new_zeros(1))
         check_ranges(starts, lengths, "input_offsets and output_offsets", len(values), "values")
-    return gathered(values, starts, output_ends, _size(output_ends, hint))
+        hint = int(output_ends[-1]) if len(output_ends) else 0
+    return gathered(values, starts, output_ends, hint)
 
 
 def keyed_jagged_index_select_dim1(
@@ -114,17 +177,10 @@ def keyed_jagged_index_select_dim1(
         and (batch_size > 0 and bags % batch_size == 0 and offsets.numel() == bags + 1)
     ):
         return NotImplemented
-    chosen = _chosen(indices, "indices", batch_size, hint)
-    starts, sizes = (
-        x.reshape(bags // batch_size, batch_size).index_select(1, chosen).flatten()
-        for x in (offsets.flatten()[:-1], lengths)
-    )
-    if hint is None:
-        check_ranges(starts, sizes, "offsets and lengths", len(values), "values")
-    ends = sizes.cumsum(0)
-    size = _size(ends, hint)
-    first, *rest = (gathered(x, starts, ends, size) for x in (values, weights) if x is not None)
-    return [first, sizes, *rest]
+    if not (found := _selection(lengths, offsets, indices, batch_size, len(values), hint)):
+        return NotImplemented
+    first, *rest = (gathered(x, *found[1:]) for x in (values, weights) if x is not None)
+    return [first, found.picked, *rest]
 
 
 def _are_ranges(values: Tensor, starts: Tensor, lengths: Tensor) -> bool:

@@ -26,7 +26,10 @@ def exclusive_cumsum(terms: Tensor) -> Tensor:
 def complete_cumsum(terms: Tensor) -> Tensor:
     if not are_indices(terms) or terms.dim() not in (1, 2):
         return NotImplemented
-    return torch.nn.functional.pad(terms.cumsum(-1, dtype=terms.dtype), (1, 0))
+    sums = terms.new_empty(*terms.shape[:-1], terms.shape[-1] + 1)
+    sums[..., 0].zero_()
+    torch.cumsum(terms, -1, dtype=terms.dtype, out=sums[..., 1:])
+    return sums
 
 
 @kernel

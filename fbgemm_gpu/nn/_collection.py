@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from fbgemm_gpu._core.errors import ensure, whole_number
 from fbgemm_gpu._pickling import PickledModule, published_in
+from fbgemm_gpu.kernels._memory import upload
 from fbgemm_gpu.nn import _parameters as parameters
 from fbgemm_gpu.nn._embedding import EmbeddingBag
 from fbgemm_gpu.ops.tbe._plan import MEAN, SUM
@@ -53,16 +54,19 @@ def _joined(features: dict[str, Bags]) -> Bags:
     if len(set(sizes.values())) > 1:
         ensure(False, f"the features' batch sizes differ: {sizes}")
     table = torch.stack(starts)
-    torch._assert_async(~table[:, :1].any(), "the offsets of every feature must start at 0")
-    bases = torch.tensor([*accumulate((x.shape[0] for x in ids), initial=0)], device="cpu")
-    bases = bases.to(table.device, non_blocking=True)
+    bases = upload([*accumulate((x.shape[0] for x in ids), initial=0)], table.device)
+    stacked = table + bases[:-1, None]
+    if table.is_cpu:
+        torch._assert_async(~table[:, :1].any(), "the offsets of every feature must start at 0")
+    else:  # for the kernel to report: an assertion would end the GPU's context
+        stacked.masked_fill_(table[:, :1] != 0, -1)
     weights = None
     if any(bags[2] is not None for bags in features.values()):
         weights = torch.cat([
             x.new_ones(x.numel(), dtype=torch.float32) if own is None else own.flatten()
             for x, _, own in features.values()
         ])  # fmt: skip
-    return torch.cat(ids), torch.cat([(table + bases[:-1, None]).flatten(), bases[-1:]]), weights
+    return torch.cat(ids), torch.cat([stacked.flatten(), bases[-1:]]), weights
 
 
 class EmbeddingBagCollection(PickledModule):

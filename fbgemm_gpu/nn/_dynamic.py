@@ -43,6 +43,8 @@ _OPTIONS = {
     "rowwise_rmsprop_ar": ("eps", "ema_beta", "ar_alpha", "min_shrinkage"),
     "ftrl": ("initial_accumulator_value", *_FTRL),
 }
+_CPU = torch.device("cpu")
+_COUNTS = ("steps", "skipped", "max_counter")
 _SHARES = ("beta1", "beta2", "ema_beta", "min_shrinkage")
 _BYTES_BESIDE_A_ROW = 32  # at most: its id, its usage and its share of the index
 
@@ -66,7 +68,7 @@ def _settings_of(optimizer: str, options: dict[str, float]) -> Settings:
 
 
 class _DynamicTable(saving.KeyedModule):
-    _PARTS = ("_rows", "_source", "_optimizer", "_step", "_compiled", "_layout")
+    _PARTS = ("_rows", "_source", "_optimizer", "_step", "_compiled", "_layout", "_device")
     _pooling = UNPOOLED
 
     def __init__(
@@ -87,6 +89,7 @@ class _DynamicTable(saving.KeyedModule):
         evict_every: int = 100,
         init_scale: float = 0.01,
         dtype: torch.dtype = torch.float32,
+        device: Any = None,
         **optimizer_options: float,
     ) -> None:
         super().__init__()
@@ -110,6 +113,8 @@ class _DynamicTable(saving.KeyedModule):
         self.lr, scale = lr, finite_number(init_scale, "init_scale", 0)
         self._optimizer.rounding[0] = seed = int(torch.randint(2**62, (), device="cpu"))
         self._rows.create = replace(self._rows.create, seed=seed, lower=-scale, upper=scale)
+        if device is not None:
+            self.to(device)
 
     def _record_layout(self) -> RecordLayout:
         states = {name: (torch.float32, own) for name, own in STATES[self._settings[0]].items()}
@@ -122,14 +127,25 @@ class _DynamicTable(saving.KeyedModule):
         feature = unpadded(FORMATS[self.dtype], dim)
         self._source = GrowingSource(self._rows, feature, Policy(*self._policy))
         self._layout = as_layout([feature])
-        self._optimizer = RowOptimizer.new(Settings(*self._settings), 0, torch.device("cpu"))
+        self._optimizer = RowOptimizer.new(Settings(*self._settings), 0, _CPU)
         tensors = Held(self, anchor="anchor", trigger="anchor", warning="_repairs")
         self._step = Step([dim], self._pooling, 0, 0, tensors, self._source, self._optimizer)
         self._compiled = Compiled(self._step, tensors, is_traceable=False)
+        self._device = self._rows.map.device
+
+    @torch.inference_mode(False)
+    def _move(self, device: torch.device) -> None:
+        with self._rows.lock:
+            super()._move(device)
+            self._device, counts = self._rows.map.device, self._optimizer.counts
+            self._optimizer.counts = {name: counts[name].to(self._device) for name in _COUNTS}
 
     def _look_up(self, ids: Tensor, offsets: Tensor, factors: Tensor | None) -> Tensor:
         makes_rows = self.training and self.anchor.requires_grad
-        if torch.compiler.is_exporting():
+        # On a GPU the step would wait, to learn which ids have no row.
+        if torch.compiler.is_exporting() or (
+            ids.is_cuda and not (makes_rows or torch.is_grad_enabled())
+        ):
             ensure(not makes_rows, "an exported program cannot grow a table: call eval() first")
             batch = ids, offsets, factors, self._pooling, self.embedding_dim, 0
             return torch.ops.fbgemm._rowmap_lookup(self._rows.map.tensors, self._layout, *batch)
@@ -158,17 +174,18 @@ class _DynamicTable(saving.KeyedModule):
     def contains(self, ids: Tensor) -> Tensor:
         """Whether each id has a row."""
         with self._rows.lock:
-            return (self._rows.map.read(flat_ids(ids), 0)[0] != FREE).view(ids.shape).to(ids.device)
+            usage = self._rows.map.read(flat_ids(ids, self._device), 0)[0]
+        return (usage != FREE).view(ids.shape).to(ids.device)
 
     def get_rows(self, ids: Tensor) -> Tensor:
         """A copy of each id's weights, or zeros. It counts as no use."""
-        records = self._rows.read(flat_ids(ids).long().numpy())[0]
+        records = self._rows.read(flat_ids(ids, _CPU).long().numpy())[0]
         rows = self._rows.layout.fields["weights"].of(records, self.embedding_dim)
         return rows.view(*ids.shape, self.embedding_dim).to(ids.device)
 
     def set_rows(self, ids: Tensor, weights: Tensor) -> None:
         """Writes rows, admitted or not, and zeroes their optimizer state. That counts as a use."""
-        flat, shape = flat_ids(ids).long(), (*ids.shape, self.embedding_dim)
+        flat, shape = flat_ids(ids, _CPU).long(), (*ids.shape, self.embedding_dim)
         ensure(
             weights.shape == shape, f"weights must have shape {shape}, not {tuple(weights.shape)}"
         )
@@ -177,7 +194,7 @@ class _DynamicTable(saving.KeyedModule):
 
     def delete(self, ids: Tensor) -> None:
         """Drops the rows of these ids. One that comes again starts afresh."""
-        self._rows.delete(flat_ids(ids).long().numpy())
+        self._rows.delete(flat_ids(ids, _CPU).long().numpy())
 
     def evict(self) -> None:
         """Makes a whole round of eviction now."""
@@ -235,8 +252,8 @@ class DynamicEmbedding(_DynamicTable):
     """As `torch.nn.Embedding`, but any int64 is an id, and the backward pass updates the rows.
 
     An id gets a row when a lookup in training mode meets it. Until then it reads as zeros. The rows
-    are in the host's memory, and go into the state dict with their optimizer state. The manual's
-    page on tables that grow has the details.
+    go into the state dict with their optimizer state. The manual's page on tables that grow has the
+    details.
 
     Args:
         embedding_dim: the values in a row.
@@ -256,11 +273,12 @@ class DynamicEmbedding(_DynamicTable):
         evict_every: the training lookups that a round is spread over.
         init_scale: a new row is drawn from [-init_scale, init_scale), by its id.
         dtype: that of the stored rows. Outputs are FP32.
+        device: where the rows and their map lie. `to` moves them.
     """
 
     def forward(self, input: Tensor) -> Tensor:
         """input: ids of any shape. Returns that shape, and then `embedding_dim`."""
-        ids = flat_ids(input)
+        ids = flat_ids(input, self._device)
         rows = self._look_up(ids, one_bag(ids), None)
         return rows.view(*input.shape, self.embedding_dim).to(input.device)
 
@@ -297,7 +315,7 @@ class DynamicEmbeddingBag(_DynamicTable):
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
         """input: [bags, length], or [N] with offsets: [bags]. Returns [bags, embedding_dim]."""
-        bags = bags_of(input, offsets, per_sample_weights, self.include_last_offset)
+        bags = bags_of(input, offsets, per_sample_weights, self.include_last_offset, self._device)
         return self._look_up(*bags).to(input.device)
 
 

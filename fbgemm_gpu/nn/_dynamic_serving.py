@@ -109,6 +109,11 @@ class _ServedTable(saving.KeyedModule):
         self._rows = MappedRows(layout, FirstValues(0, 0, 0, torch.uint8, layout.dim, layout.size))
         self._map, self._layout = self._rows.map.tensors, as_layout([feature])
 
+    def _move(self, device: torch.device) -> None:
+        with self._rows.lock:
+            super()._move(device)
+            self._map = self._rows.map.tensors
+
     def _look_up(self, ids: Tensor, offsets: Tensor, factors: Tensor | None) -> Tensor:
         batch = ids, offsets, factors, self._pooling, self.embedding_dim, 0
         if not torch.jit.is_scripting():  # noqa: SIM102  # TorchScript must not see the rest
@@ -178,7 +183,7 @@ class QuantizedDynamicEmbedding(_ServedTable):
 
     def forward(self, input: Tensor) -> Tensor:
         """input: ids of any shape. Returns that shape, and then `embedding_dim`, in FP32."""
-        ids = flat_ids(input)
+        ids = flat_ids(input, self._map[2].device)
         rows = self._look_up(ids, one_bag(ids), None)
         return rows.view(list(input.shape) + [self.embedding_dim]).to(input.device)  # noqa: RUF005
 
@@ -202,7 +207,8 @@ class QuantizedDynamicEmbeddingBag(_ServedTable):
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
         """input: [bags, length], or [N] with offsets: [bags]. Returns [bags, embedding_dim]."""
-        ids, ends, factors = bags_of(input, offsets, per_sample_weights, self.include_last_offset)
+        has_end, device = self.include_last_offset, self._map[2].device
+        ids, ends, factors = bags_of(input, offsets, per_sample_weights, has_end, device)
         return self._look_up(ids, ends, factors).to(input.device)
 
 

@@ -12,6 +12,7 @@ from fbgemm_gpu._core.errors import ensure
 from fbgemm_gpu._core.rows import Batch
 from fbgemm_gpu._core.saving import stamped, unstamped
 from fbgemm_gpu._pickling import PickledModule, published_in
+from fbgemm_gpu.kernels import faults
 from fbgemm_gpu.nn import _parameters as parameters
 from fbgemm_gpu.nn._parameters import even_offsets, has_kernels, layout_of, step_of
 from fbgemm_gpu.ops.tbe._bounds import FATAL, UNCHECKED
@@ -23,15 +24,17 @@ class BadIndex(IndexError, RuntimeError):
 
 
 def _without(padding: int, indices: Tensor) -> tuple[Tensor, Tensor]:
-    """Which indices are not padding, and how many such come before each place, [N + 1]."""
+    """What picks the indices that are no padding, and how many come before each place, [N + 1]."""
     kept = indices != padding
-    return kept, F.pad(kept.cumsum(0), (1, 0))
+    before = F.pad(kept.cumsum(0), (1, 0))
+    # Picking by a mask would wait for a GPU, so there the padding goes last, outside all bags.
+    return kept if indices.is_cpu else (~kept).argsort(stable=True), before
 
 
 def _skip_padding(padding: int, batch: Batch, gradient: Tensor) -> tuple[Batch, Tensor]:
     """As bags of one index or none, so that the gradient needs no copy."""
     kept, offsets = _without(padding, batch.indices)
-    return batch._replace(indices=batch.indices[kept], offsets=offsets, pooling=SUM), gradient
+    return Batch(batch.indices[kept], offsets, None, SUM, UNCHECKED, *batch[5:]), gradient
 
 
 class Table(PickledModule):
@@ -51,13 +54,24 @@ class Table(PickledModule):
             parameters.watch(weight)
 
     def __getstate__(self) -> dict[str, Any]:
+        self._settle()
         return stamped(super().__getstate__())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(unstamped(state))
         self._adopt()
 
+    def _settle(self) -> None:
+        """Raises for bad input that a GPU has met."""
+        if (weight := self._parameters.get("weight")) is not None and weight.is_cuda:
+            faults.settle(weight)
+
+    def _save_to_state_dict(self, *arguments: Any, **named: Any) -> None:
+        self._settle()
+        super()._save_to_state_dict(*arguments, **named)
+
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        self._settle()
         super()._apply(fn, recurse)
         self._adopt()
         return self
@@ -139,6 +153,8 @@ class Embedding(Table, nn.Embedding):
             if self.padding_idx is None or not (weight.requires_grad and torch.is_grad_enabled()):
                 found = parameters.look_up_natively(weight, indices, None, UNPOOLED)
             return self._step(weight, indices) if found is None else found
+        except faults.LateFault:
+            raise
         except RuntimeError:
             outside = indices[(indices < 0) | (indices >= len(weight))]
             if not outside.numel():
@@ -220,15 +236,21 @@ class EmbeddingBag(Table, nn.EmbeddingBag):
             ensure(not offsets[0], "offsets[0] has to be 0")
         bounds, (height, dim) = FATAL, weight.shape
         if offsets is None:
-            offsets, indices = even_offsets(*indices.shape, indices.device), indices.reshape(-1)
+            bags, length = indices.shape
+            offsets, indices = even_offsets(bags, length, indices.device), indices.reshape(-1)
             factors = None if factors is None else factors.reshape(-1)
         elif not self.include_last_offset:
             offsets = torch.constant_pad_nd(offsets, (0, 1), indices.shape[0])
-        elif weight.is_cpu:
+        else:
             bounds = UNCHECKED  # lets the last offset fall short, and refuses all else
         if self.padding_idx is not None:
             kept, before = _without(self.padding_idx % height, indices)
-            indices, offsets = indices[kept], before.index_select(0, offsets)
+            if offsets.is_cpu:
+                offsets = before.index_select(0, offsets)
+            else:  # bad ones stay bad, for the kernel to report
+                inside = offsets.clamp(0, indices.shape[0])
+                offsets, bounds = before[inside].where(inside == offsets, offsets), UNCHECKED
+            indices = indices[kept]
             factors = None if factors is None else factors[kept]
         layout = layout_of((height,), dim, (0,), weight.dtype)
         return step_of(weight, layout, pooling, bounds)(indices, offsets, factors)

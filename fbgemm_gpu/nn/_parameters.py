@@ -16,6 +16,7 @@ from fbgemm_gpu._core.step import Step, sparse_gradient
 from fbgemm_gpu._core.tables import FORMATS, Tables
 from fbgemm_gpu._script_classes import eager_call
 from fbgemm_gpu._storage.stacking import Stacking
+from fbgemm_gpu.kernels._memory import once_per_stream
 from fbgemm_gpu.ops.tbe._bounds import FATAL
 from fbgemm_gpu.ops.tbe._layout import features_of
 from fbgemm_gpu.ops.tbe._plan import UNPOOLED
@@ -134,10 +135,14 @@ def layout_of(
         return Tables(list(rows), [dim] * len(rows), list(tables)).layout(dtype)
 
 
-@lru_cache(maxsize=256)
-def even_offsets(bags: int, length: int, device: torch.device) -> Tensor:
+@once_per_stream
+def _even_offsets(device: torch.device, bags: int, length: int) -> Tensor:
     with torch.inference_mode(False):
         return torch.arange(bags + 1, device=device) * length
+
+
+def even_offsets(bags: int, length: int, device: torch.device) -> Tensor:
+    return _even_offsets(device, bags, length)
 
 
 _native_lookup = eager_call("look_up")

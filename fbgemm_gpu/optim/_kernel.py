@@ -25,6 +25,7 @@ class Kernel:
 
     def __init__(self, form: tuple[torch.Size, torch.dtype, torch.device], number: int) -> None:
         (rows, dim), dtype, device = self.form = form
+        self._is_on_gpu = device.type == "cuda"
         self._layout = layout_of((rows,), dim, (0,), dtype)
         self._settings, self._rate, self._steps = Settings(), 0.0, 0
         self.optimizer = RowOptimizer.new(self._settings, self._rate, device)
@@ -39,6 +40,11 @@ class Kernel:
         keys: tuple[str, ...],
     ) -> None:
         optimizer = self.optimizer
+        if self._is_on_gpu and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "a CUDA graph would not see this optimizer's step count and learning rate change: "
+                "to capture a step, use SplitTableBatchedEmbeddingBagsCodegen"
+            )
         if settings != self._settings:
             optimizer.settings.copy_(settings.as_tensor())
         if rate != self._rate:

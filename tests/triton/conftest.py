@@ -1,16 +1,11 @@
-import os
 from functools import partial
 
 import pytest
+import torch
 
 from tests.devices import call_on
 from tests.support import op
-
-
-def pytest_collection_modifyitems(items):
-    if share := os.environ.get("FBGEMM_TEST_SHARE"):
-        number, count = map(int, share.split("/"))
-        items[:] = items[number::count]
+from tests.triton.simulated import Simulator
 
 
 @pytest.fixture
@@ -21,6 +16,22 @@ def on_device():
 @pytest.fixture
 def device(request):
     return request.config.getoption("device")
+
+
+@pytest.fixture
+def simulator(device):
+    if device == "cuda":
+        pytest.skip("only a simulated GPU counts its launches and its memory")
+    with Simulator().running() as running:
+        yield running
+
+
+@pytest.fixture
+def gpu(device, request):
+    """A real GPU, or else a simulated one."""
+    if device != "cuda":
+        request.getfixturevalue("simulator")
+    return torch.device("cuda", 0)
 
 
 @pytest.fixture

@@ -1,6 +1,8 @@
 """Makes Triton's interpreter stricter: a load or store outside the launch's tensors fails."""
 
 import os
+import sys
+from collections import deque
 
 import numpy as np
 import torch
@@ -20,7 +22,7 @@ def install():
 
     builder, executor = interpreter.InterpreterBuilder, interpreter.GridExecutor
     run, load, store = executor.__call__, builder.create_masked_load, builder.create_masked_store
-    extents, patch_language, patched = [], interpreter._patch_lang, {}
+    extents, addressed, patch_language, patched = [], deque(maxlen=512), interpreter._patch_lang, {}
 
     def patch_once(function):
         """The interpreter repeats this for every call of a helper, which takes most of its time."""
@@ -38,11 +40,20 @@ def install():
 
     def checked_run(self, *args, **kwargs):
         tensors = [x for x in tree_leaves(args) if isinstance(x, torch.Tensor) and x.numel()]
-        extents[:] = map(_extent, tensors)
+        extents[:] = [*map(_extent, tensors), *addressed]
         patched.clear()
         # A GPU computes infinities and NaNs in silence, also in lanes that it then drops.
         with np.errstate(all="ignore"):
-            return run(self, *args, **kwargs)
+            run(self, *args, **kwargs)
+
+    def noted_address(tensor):
+        """A launcher may pass a table of addresses."""
+        if (
+            sys._getframe(1).f_globals["__name__"].endswith("kernels.index_select")
+            and tensor.numel()
+        ):
+            addressed.append(_extent(tensor))
+        return torch._C.TensorBase.data_ptr(tensor)
 
     def checked_load(self, pointers, mask, *rest):
         check(pointers, mask)
@@ -57,6 +68,6 @@ def install():
         result = fused_multiply_add(*(torch.tensor(handle.data) for handle in handles))
         return interpreter.TensorHandle(result.numpy(), handles[2].dtype.scalar)
 
-    interpreter._patch_lang = patch_once
+    interpreter._patch_lang, torch.Tensor.data_ptr = patch_once, noted_address
     executor.__call__, builder.create_fma = checked_run, fused
     builder.create_masked_load, builder.create_masked_store = checked_load, checked_store

@@ -11,18 +11,18 @@ from tests.cases import GENERATORS, Case, cases_of
 from tests.support import op, strided
 
 # One name for each launcher and set of cases: many operators differ only in name.
-NAMES = sorted(
-    {(OPERATORS[n].plain.__wrapped__, *GENERATORS[n]): n for n in kernels.MODULES}.values()
-)
+_NAMES = {(OPERATORS[n].plain.__wrapped__, *GENERATORS[n]): n for n in kernels.MODULES}
+# Which way of its bucket a slot takes depends on timing, so test_growing.py compares the writes.
+NAMES = sorted(set(_NAMES.values()) - {"_rowmap_write"})
 
 
 def suits_the_interpreter(name, case):
     """Larger cases exist to share work among threads, and would take it minutes."""
     most = 100 if "attend" in name else 20_000
-    return all(
+    tensors = [x for x in tree_leaves(case.args) if isinstance(x, torch.Tensor)]
+    return len(tensors) <= 40 and all(
         x.numel() <= min(most, 3000 if x.dtype in (torch.int32, torch.int64) else most)
-        for x in tree_leaves(case.args)
-        if isinstance(x, torch.Tensor)
+        for x in tensors
     )
 
 

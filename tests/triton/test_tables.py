@@ -7,7 +7,6 @@ import torch
 
 from fbgemm_gpu.kernels import _tiles
 from fbgemm_gpu.split_embedding_configs import SparseType
-from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode
 from tests.cases.tbe import FATAL, IGNORE, WARNING, counter
 from tests.devices import OnDevice
 from tests.support import op
@@ -128,7 +127,9 @@ def test_inference_in_every_format(device, pooling, output):
 def test_modules_repair_and_count_as_the_cpu(device):
     batch = Request(torch.tensor([2, 99, -7, 1, 0, 4]), torch.tensor([1, 3, 2, 9, 5]), None, [])
     ours, theirs = assert_trains_as_the_cpu(
-        device, lambda: trainer([(5, 4), (3, 8)], **rowwise()), lambda _: batch
+        device,
+        lambda: trainer([(5, 4), (3, 8)], bounds_check_mode=WARNING, **rowwise()),
+        lambda _: batch,
     )
     assert ours.bounds_check_warning == theirs.bounds_check_warning > 0
     assert batch.indices[1] == 99
@@ -145,15 +146,3 @@ def test_an_early_peak_lifts_the_offsets_of_later_tiles(gpu_op, mode):
     gpu_op("bounds_check_indices")(*ours)
     op("bounds_check_indices")(*theirs)
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
-
-
-def test_the_fatal_mode_raises_and_changes_nothing(gpu_op):
-    module = trainer([(5, 4)], bounds_check_mode=BoundsCheckMode.FATAL)
-    before = contents(module)
-    batch = module.weights_host, module._layout, torch.tensor([1, 5]), torch.tensor([0, 2]), None
-    scalars = module._settings, module.learning_rate_tensor, module._rounding
-    with pytest.raises(RuntimeError, match=r"_tbe_lookup: indices\[1\] is 5, but table 0 has 5"):
-        gpu_op("_tbe_lookup")(*batch, 0, FATAL, counter(), False, 4, 0)
-    with pytest.raises(RuntimeError, match=r"_tbe_update: indices\[1\] is 5, but table 0 has 5"):
-        gpu_op("_tbe_update")(*batch, 0, FATAL, None, torch.ones(1, 4), *scalars, *[None] * 6)
-    assert contents(module) == before

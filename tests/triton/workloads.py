@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fbgemm_gpu.kernels
 from fbgemm_gpu.nn import functional
-from fbgemm_gpu.ops.tbe._layout import Feature, RowFormat, as_layout, row_bytes
+from fbgemm_gpu.ops.tbe._layout import Feature, RowFormat, as_layout, features_of, row_bytes
 from fbgemm_gpu.split_embedding_configs import SparseType
 from tests.devices import call_on
 from tests.tbe.configurations import CONFIGURATIONS
@@ -19,7 +19,8 @@ from tests.tbe.support import MEAN, NONE, SUM, trainer
 ops = torch.ops.fbgemm
 # One configuration for each rule.
 RULES = ["sgd", "adagrad", "global_decay", "counter_adagradw", "cowclip_l2", "adam_own_steps"]
-RULES += ["partial_adam", "lamb", "partial_lamb", "lars"]
+RULES += ["partial_adam", "lamb", "partial_lamb", "lars", "nesterov", "rmsprop", "ftrl_power"]
+RULES += ["rmsprop_ar"]
 
 
 class ThroughLaunchers(TorchDispatchMode):
@@ -34,7 +35,7 @@ def kernels():
     package = fbgemm_gpu.kernels
     for found in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
         for value in vars(importlib.import_module(found.name)).values():
-            if getattr(value, "is_kernel", False):
+            if hasattr(value, "forms"):
                 yield value
 
 
@@ -79,10 +80,13 @@ def sparse_gradient():
     """Its size comes from the device, so the launcher cannot run here."""
     from fbgemm_gpu.kernels.tbe._batch import Batch
     from fbgemm_gpu.kernels.tbe._sums import sorted_runs
+    from fbgemm_gpu.kernels.tbe._tables import tables_of
     from fbgemm_gpu.kernels.tbe.gradients import sums_of
 
     layout = trainer([(4096, 128)] * 2, device="meta")._layout
-    batch = Batch(layout, integers(8192), integers(2049), None, SUM, 1)
+    batch = Batch(
+        tables_of(layout, torch.device("meta")), integers(8192), integers(2049), None, SUM, 1
+    )
     lookups, gradient, align = batch.lookups_into(floats(1024, 256))
     sums_of(batch.tables, sorted_runs(batch, lookups, gradient, align), 100, align)
 
@@ -96,6 +100,35 @@ def cache():
     ops._cache_find(ids, -1, state)
     chosen_lines(integers(3, 500), state, state, False, state.int())
     ops._cache_copy(floats(4096), floats(4096), integers(500, 3))
+
+
+def cached_step():
+    """Only a GPU's modules have these parts, so they are put together here."""
+    from fbgemm_gpu.kernels.filling import Filler
+
+    module, state = trainer([(4096, 128)] * 2, device="meta"), integers(100, 32)
+    features = features_of(module._layout)
+    filler = Filler(features, [0, 4096], 8192, state, floats(3200, 128), state, False)
+    filler.weights = weights = module.weights_host
+    batch = weights, module._layout, integers(8192), integers(2049), None, SUM, 0
+    output = filler.call(filler.fill(batch[2], 1), "_tbe_lookup", *batch, integers(1), 0, 256, 0)
+    numbers = module._settings, torch.tensor(0.1), torch.tensor([0, 0]), *[None] * 6
+    filler.call(None, "_tbe_update", *batch, None, output, *numbers)
+
+
+def maps():
+    """Those that wait for the device are launched without their operators."""
+    from fbgemm_gpu.kernels import rowmap, zch
+
+    ids, offsets, buckets = integers(8192), integers(2049), integers(99, 16).int()
+    index = rowmap._Map([torch.zeros(4).long(), buckets, integers(900, 2)])
+    rowmap._move(buckets, ids, index.find(ids), True)
+    index.holes(1, 9)
+    ops.pruned_array_lookup(ids.int(), offsets.int(), ids.int(), integers(3))
+    ops.pruned_hashmap_lookup(ids.int(), offsets.int(), integers(99, 2).int(), integers(3))
+    table = zch._table_of(integers(900, 1), integers(900, 1).int(), None)
+    query = ids, None, None, None, 128, True, False, False, -1, -1
+    zch._inserted(table, *zch._looked_up(table, None, 0, True, *query), 0, False)
 
 
 def sparse():
@@ -112,6 +145,7 @@ def sparse():
     rows = floats(8192, 64, dtype=torch.bfloat16).requires_grad_()
     ops.jagged_2d_to_dense(rows, offsets, 1).sum().backward()
     ops.jagged_index_select(rows, lengths.flatten(), integers(9), 80)[0].sum().backward()
+    ops.group_index_select_dim0([rows], [ids])[0].sum().backward()
     lists = integers(5), integers(4)
     ops.permute_pooled_embs_auto_grad(rows, *lists, *lists).sum().backward()
     ops.permute_multi_embedding([floats(512, 64)] * 2, integers(4, 6), *lists, [128])
@@ -124,6 +158,7 @@ def quantization():
     ops.FusedNBitRowwiseQuantizedSBHalfToFloatOrHalf(nibbles, 4, 5)
     blocks = ops.FloatToPaddedFP8RowwiseQuantized(rows.flatten(), True, 32)
     ops.PaddedFP8RowwiseQuantizedToFloat(blocks, True, 32, rows.numel())
+    ops.HFP8QuantizedToFloat(ops.FloatToHFP8Quantized(rows, 4, 15, 0.9375), 4, 15)
     ops.dequantize_mx(ops.quantize_mx(rows, 8, 2, 3, 6.0, 32), 32)
 
 
@@ -149,5 +184,6 @@ def retrieval():
 def run():
     with ThroughLaunchers(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        for workload in (tables, sparse_gradient, cache, sparse, quantization, products, retrieval):
+        of_tables = tables, sparse_gradient, cache, cached_step, maps
+        for workload in (*of_tables, sparse, quantization, products, retrieval):
             workload()

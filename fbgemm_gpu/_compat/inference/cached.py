@@ -105,7 +105,10 @@ class CachedServing(QuantizedTables):
         module: Any = self
 
         def look_up(rows: Rows, batch: Batch) -> Tensor:
-            return module._lookup(rows.weights, rows.layout, *batch[:3], batch.bounds)
+            if rows.through is None:
+                return module._lookup(rows.weights, rows.layout, *batch[:3], batch.bounds)
+            output = self.bounds_check_warning, True, module._width, module._lookup_dtype
+            return module._converted(rows.through("_tbe_lookup", *rows[:2], *batch[:5], *output))
 
         modes = module.pooling_mode, bounds
         batch = Batch(indices, offsets, factors, *modes, warning=self.bounds_check_warning)

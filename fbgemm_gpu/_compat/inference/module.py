@@ -241,6 +241,9 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(CachedServing):
             self._width,
             self._lookup_dtype,
         )
+        return self._converted(output)
+
+    def _converted(self, output: Tensor) -> Tensor:
         if self._is_requantized:
             return torch.ops.fbgemm._tbe_quantize_pooled(output, self._feature_dims)
         return torch.ops.fbgemm._as_nibbles(output) if self._is_nibbles else output

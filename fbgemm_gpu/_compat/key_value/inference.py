@@ -110,7 +110,7 @@ class KVEmbeddingInference(KeyValueRows):
     ) -> Tensor:
         factors, device, mode = per_sample_weights, indices.device, self.bounds_check_mode_int
         raises = mode in [0, 3] and self.output_dtype not in [2, 3]  # FATAL or NONE, and floats
-        if raises and indices.is_cpu and not _is_traced():
+        if raises and (indices.is_cpu or self._map[2].is_cuda) and not _is_traced():
             options = self.pooling_mode, self._width, self.output_dtype, self._spans
             if torch.jit.is_scripting():
                 return torch.ops.fbgemm._rowmap_lookup(
@@ -129,7 +129,7 @@ class KVEmbeddingInference(KeyValueRows):
             layout, places = self._layout.clone(), torch.arange(ids.size(0), device=device)
             layout[:, 2], layout[:, 4] = ids.size(0), self._stride  # rows and stride
             return self._lookup(rows.view(-1), layout, places, offsets.to(device), factors, 3)
-        factors = None if factors is None else factors.cpu()
+        factors = None if factors is None else factors.to(ids.device)
         output = torch.ops.fbgemm._rowmap_lookup(
             self._map,
             self._layout,
@@ -143,7 +143,7 @@ class KVEmbeddingInference(KeyValueRows):
         return output if indices.is_cpu else output.to(device)
 
     def _ids_of(self, indices: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
-        """The ids, and the offsets as repaired, on the CPU."""
+        """The ids, and the offsets as repaired."""
         bags = (offsets.numel() - 1) // self._spans.size(0)
         features = torch.nn.functional.pad(self._spans, [1, 0])
         features.select(1, 0).fill_(bags)
@@ -152,6 +152,9 @@ class KVEmbeddingInference(KeyValueRows):
             ids, is_sound = torch.ops.fbgemm._stacked_ids(features, indices, offsets, -1)
             if bool(is_sound):
                 return ids, offsets
+        if not torch.jit.is_scripting():  # noqa: SIM102  # TorchScript skips only such a block
+            if indices.is_cuda and self._map[2].is_cuda and not _is_traced():
+                return self._ids_on_gpu(features, indices, offsets)
         # The check repairs in place, and the caller's tensors are not ours to change.
         indices, offsets, heights = (
             indices.clone(),
@@ -163,6 +166,12 @@ class KVEmbeddingInference(KeyValueRows):
         )  # NONE raises, as FATAL does
         offsets = offsets.cpu()
         return torch.ops.fbgemm._stacked_ids(features, indices.cpu(), offsets, -1)[0], offsets
+
+    def _ids_on_gpu(self, features: Tensor, *batch: Tensor) -> tuple[Tensor, Tensor]:
+        from fbgemm_gpu.kernels.rowmap import stacked_ids
+
+        checks = self.bounds_check_mode_int, self.bounds_check_warning, self._map[3]
+        return stacked_ids(features, batch[0], batch[1], *checks)
 
     @torch.jit.export
     def init_tbe_config(self, table_sharding_offset: list[int]) -> None:

@@ -13,7 +13,8 @@ from fbgemm_gpu._core.errors import ensure
 from fbgemm_gpu._core.locks import ForkSafeLock
 from fbgemm_gpu._core.saving import resizable
 from fbgemm_gpu._storage.delta import layout_text
-from fbgemm_gpu._storage.rowmap import RowMap, empty_map
+from fbgemm_gpu._storage.rowmap import RowMap, empty_map, moved_map
+from fbgemm_gpu.kernels import faults
 
 LARGEST_TABLES = 1 << 40  # in bytes, of those that are ever made whole
 _SAVED = ("kv_ids", "kv_times", "kv_rows")
@@ -22,7 +23,7 @@ _SAVED = ("kv_ids", "kv_times", "kv_rows")
 class KeyValueRows(IntNBitTableBatchedEmbeddingBagsCodegen):
     """A row's id is its place among the stacked tables, and its usage the time of its last write.
 
-    Every row is as long as the longest. The map is on the CPU, whatever the module's device.
+    Every row is as long as the longest.
     """
 
     __jit_ignored_attributes__ = ("_writing",)
@@ -42,11 +43,15 @@ class KeyValueRows(IntNBitTableBatchedEmbeddingBagsCodegen):
     def _has_a_row_for_each_id(self) -> bool:
         return False
 
+    def _settle(self) -> None:
+        for plane in vars(self).get("_map", ())[3:]:
+            faults.settle(plane)
+
     def _start(self) -> None:
         self._copy: Any = None  # a DenseCopy, once a user has asked for whole tables
         self._writing = ForkSafeLock()  # lookups do not take it: the map has a lock of its own
         self._layouts = [layout_text(feature) for feature in self._features()]
-        self._map = empty_map([self._stride])
+        self._map = moved_map(empty_map([self._stride]), self.current_device)
         spans = self._tables.by_feature(list(pairwise(self._first_ids)))
         self._spans = torch.tensor([[first, end - first] for first, end in spans], device="cpu")
 
@@ -76,7 +81,7 @@ class KeyValueRows(IntNBitTableBatchedEmbeddingBagsCodegen):
 
     def _listed(self) -> tuple[Tensor, Tensor]:
         """The ids, and their times."""
-        headers = self._map[2][: int(self._map[0][1]) + 1]
+        headers = self._map[2][: int(self._map[0][1]) + 1].cpu()
         headers = headers[headers[:, 1] != headers[0, 1]]  # slot 0 is free
         return headers[:, 0].contiguous(), headers[:, 1].contiguous()
 
@@ -186,11 +191,12 @@ class KeyValueRows(IntNBitTableBatchedEmbeddingBagsCodegen):
         if saved := vars(self).pop("_saved", None):
             self._start()
             RowMap(self._map).write(*(tensor.cpu() for tensor in saved))
-        elif (
-            copy := vars(self).get("_copy")
-        ) and copy.tables.current_device != self.current_device:
-            self._adopt_edits()
-            self._copy = None
+        elif "_map" in vars(self):
+            with self._writing:
+                if self._copy and self._copy.tables.current_device != self.current_device:
+                    self._adopt_edits()
+                    self._copy = None
+                self._map = moved_map(self._map, self.current_device)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         self._adopt_edits()

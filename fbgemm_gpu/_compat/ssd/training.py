@@ -22,6 +22,7 @@ from fbgemm_gpu._compat.options.storage import BackendType, KVZCHParams
 from fbgemm_gpu._compat.placement import FLOAT_OUTPUTS, bounds_mode, check_fields
 from fbgemm_gpu._compat.ssd.counters import parse_dram_kv_perf_stats
 from fbgemm_gpu._compat.ssd.key_value import KeyValueState
+from fbgemm_gpu._compat.ssd.outputs import scattered
 from fbgemm_gpu._compat.ssd.pipeline import ASSOC, checked_sets, close_with
 from fbgemm_gpu._compat.ssd.source import StackedSource
 from fbgemm_gpu._compat.ssd.windows import checked_rows
@@ -415,9 +416,12 @@ class SSDTableBatchedEmbeddingBags(OptimizerControls, KeyValueState):
             vbe_output_offsets,
         )
         is_training = self.training and self.placeholder_autograd_tensor.requires_grad
-        if torch.compiler.is_dynamo_compiling() and weights is None:
+        if vbe_output is not None and not vbe_output.is_cpu:
+            blocks = self._step.blocks_of(rest[1], offsets, *rest[2:])[0]  # before rows are made
+            packed = self.forward(indices, offsets, weights, per_sample_weights, *rest[:2])
+            return scattered(packed, vbe_output, blocks, len(self._feature_dims))
+        if torch.compiler.is_dynamo_compiling() and weights is None and indices.is_cpu:
             return self._compiled(indices, offsets, per_sample_weights, *rest, is_training)
-        ensure(vbe_output is None or vbe_output.is_cpu, "vbe_output must be on the CPU")
         if per_sample_weights is not None and per_sample_weights.shape != indices.shape:
             shapes = list(per_sample_weights.shape), list(indices.shape)  # before rows are made
             ensure(

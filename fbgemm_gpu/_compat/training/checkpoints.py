@@ -15,6 +15,7 @@ from fbgemm_gpu._compat.training.buffers import MEMORIES
 from fbgemm_gpu._core import accumulation
 from fbgemm_gpu._core.module import StateDict, differs
 from fbgemm_gpu._core.saving import STAMP, resizable
+from fbgemm_gpu.kernels import mirrors
 
 if TYPE_CHECKING:
     from fbgemm_gpu._compat.training.module import SplitTableBatchedEmbeddingBagsCodegen as Module
@@ -89,7 +90,8 @@ def prepare_to_load(module: "Module", stored: StateDict, notes: dict[str, Any]) 
     if rounding is None and "rounding" in notes:  # format 1 had it there
         rounding = torch.tensor(notes["rounding"], device="cpu")
     if rounding is not None and not rounding.is_meta:
-        module.rounding.copy_(rounding)
+        mirrors.settle(module.rounding)
+        mirrors.refresh(module.rounding.copy_(rounding))
     if not module._optimizer.saves_steps:
         _load_steps(module, stored, notes)
     module._accumulator.pending = passes

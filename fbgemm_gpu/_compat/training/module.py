@@ -35,6 +35,7 @@ from fbgemm_gpu._core.step import Step, sparse_gradient, widened
 from fbgemm_gpu._core.tables import Tables
 from fbgemm_gpu._pickling import published_in
 from fbgemm_gpu._storage import unified
+from fbgemm_gpu.kernels import mirrors
 from fbgemm_gpu.ops._atomic import at_once
 from fbgemm_gpu.ops._gpu_runtime import in_stream
 from fbgemm_gpu.ops.tbe._layout import of_fixed_shape
@@ -337,6 +338,8 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizerControls, CacheViews, Train
         if self._has_ensemble:
             roles["averages"] = roles.pop("momentum2")
         source: Any = InPlace(flats := Held(self, **roles), self._layout)
+        for name in "_step", "_compiled":  # they would keep an old cache alive
+            vars(self).pop(name, None)
         if self._is_cached and not weights.is_meta:
             source = self._cache_before(source)
             # What is owed to the next step lies beside the tables, and not in the cache.
@@ -566,7 +569,8 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizerControls, CacheViews, Train
     get_table_name_for_logging = staticmethod(options.name_for_logging)
 
     def flush(self) -> None:
-        """Does nothing: the tables are always current."""
+        """The tables are always current, so this only raises for bad input that a GPU has met."""
+        self._settle()
 
     def apply_accumulated_gradients(self) -> None:
         """Makes the update now, from the backward passes since the last one, if there are any."""
@@ -651,6 +655,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizerControls, CacheViews, Train
 
     def get_optimizer_state(self) -> list[dict[str, Tensor]]:
         """The same views by name. An optimizer that reads its step adds all that a resume needs."""
+        mirrors.settle(self.rounding)
         counts = {"iter": self.iter} if self._optimizer.reads_steps else {}
         if self._max_counter_period > 0 and self.optimizer_args.learning_rate_mode != EQUAL:
             counts["max_counter"] = self.max_counter

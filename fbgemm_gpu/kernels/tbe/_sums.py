@@ -20,6 +20,9 @@ from fbgemm_gpu.kernels.tbe._batch import Batch, Lookups
 from fbgemm_gpu.kernels.tbe._tables import DIM, field
 
 _PART = tl.constexpr(_tiles.PART)
+# The entries of a `ticket`. They are this step's number; the number of the last run, or -1 if the
+# offsets are unsound; the seed and count of rounding; and whether the update has been made.
+STEP, LAST, SEED, COUNT, IS_DONE = map(tl.constexpr, range(5))
 
 
 class Runs(NamedTuple):
@@ -29,7 +32,7 @@ class Runs(NamedTuple):
     features: Tensor
     places: Tensor
     factors: Tensor | None
-    last: Tensor  # [1]: the number of the last run
+    ticket: Tensor
     starts: Tensor  # of each run, and then the end of the last
     gradient: Tensor
     part_sums: Tensor  # [parts, widest]
@@ -42,10 +45,15 @@ def _arrange(
     order: tl.tensor,
     ranks: tl.tensor,
     runs: tl.tuple,
+    steps: tl.tensor,
+    rounding: tl.tensor,
     size: tl.int64,
     ROWS: tl.constexpr,
 ) -> None:
-    """`ranks` has the run of each sorted lookup but the first."""
+    """`ranks` has the run of each sorted lookup but the first.
+
+    The counts are copied to the ticket, so that the update can both read and advance them.
+    """
     at = span(program(), ROWS)
     live = at < size
     source = tl.load(order + at, live, other=0)
@@ -57,7 +65,19 @@ def _arrange(
     next_rank = tl.load(ranks + at, at + 1 < size, other=-1)
     tl.store(runs.starts + at, 0, at == 0)
     tl.store(runs.starts + rank + 1, at + 1, live & (rank != next_rank))
-    tl.store(runs.last + at * 0, rank, at + 1 == size)
+    if program() == 0:
+        unsound, first = program(), program()
+        while first < tl.num_programs(0):
+            own = first + tl.arange(0, ROWS)
+            unsound |= tl.max(tl.load(lookups.places + size + own, own < tl.num_programs(0), 0))
+            first += ROWS
+        last = tl.load(ranks + size - 2, size > 1, other=0)
+        tl.store(runs.ticket + LAST, tl.where(unsound != 0, -1, last))
+        tl.store(runs.ticket + IS_DONE, 0)
+        if steps is not None:
+            tl.store(runs.ticket + STEP, tl.load(steps) + 1)
+        if rounding is not None:
+            tl.store(runs.ticket + SEED + tl.arange(0, 2), tl.load(rounding + tl.arange(0, 2)))
 
 
 @triton.jit
@@ -112,7 +132,7 @@ def _sum_parts(
 @triton.jit
 def runs_of(runs: tl.tuple, numbers: tl.tensor, all_rows: tl.tensor) -> tuple[tl.tensor, ...]:
     """Each run's key, feature and bounds, and whether it exists and has a row."""
-    live = numbers <= tl.load(runs.last)
+    live = numbers <= tl.load(runs.ticket + LAST)
     begins = tl.load(runs.starts + numbers, live, other=0)
     keys = tl.load(runs.keys + begins).to(tl.int64)
     live &= keys < all_rows
@@ -148,25 +168,34 @@ def sum_runs(
     return sums
 
 
-def sorted_runs(batch: Batch, lookups: Lookups, gradient: Tensor, align: int) -> Runs:
+def sorted_runs(
+    batch: Batch,
+    lookups: Lookups,
+    gradient: Tensor,
+    align: int,
+    steps: Tensor | None = None,
+    rounding: Tensor | None = None,
+) -> Runs:
     """There must be at least one lookup."""
-    tables, size, part = batch.tables, len(lookups.keys), _tiles.PART
+    tables, size, tile = batch.tables, batch.size, _tiles.ELEMENTS.tile()
     keys, order = lookups.keys.sort(stable=True)
-    ranks = (keys[1:] != keys[:-1]).cumsum(0)
+    ranks, new = keys[1:].ne(keys[:-1]).cumsum(0), order.new_empty
+    counts = size // _tiles.PART, size // _tiles.PART**2
+    parts = new(counts[0] * tables.widest, dtype=torch.float32)
     runs = Runs(
-        keys,
-        torch.empty_like(lookups.features),
-        torch.empty_like(lookups.places),
-        None if lookups.factors is None else torch.empty_like(lookups.factors),
-        order.new_empty(1),
-        order.new_empty(min(size, tables.rows + 1) + 1),
-        gradient,
-        order.new_empty((size // part, tables.widest), dtype=torch.float32),
-        order.new_empty((size // part**2, tables.widest), dtype=torch.float32),
+        *(keys, new(size, dtype=torch.int32), new(size)),
+        None if lookups.factors is None else new(size, dtype=torch.float32),
+        *(new(IS_DONE.value + 1), new(min(size, tables.rows + 1) + 1), gradient, parts),
+        parts.new_empty(counts[1] * tables.widest) if counts[1] else parts,
     )
-    tile = _tiles.ELEMENTS.tile()
-    launch(_arrange, divide_up(size, tile.rows), tile, lookups, order, ranks, runs, size)
+    arguments = lookups, order, ranks, runs, steps, rounding, size
+    launch(_arrange, divide_up(size, tile.rows), tile, *arguments)
     for level, sums in enumerate((runs.part_sums, runs.group_sums)):
-        arguments = tables.records, runs, sums, tables.rows, tables.widest
-        launch(_sum_parts, len(sums), _tiles.PART_TILE, *arguments, LEVEL=level, ALIGN=align)
+        if counts[level]:
+            launch(
+                *(_sum_parts, counts[level], _tiles.PART_TILE),
+                *(tables.records, runs, sums, tables.rows, tables.widest),
+                LEVEL=level,
+                ALIGN=align,
+            )
     return runs

@@ -1,22 +1,25 @@
 """A `layout` tensor, checked once and kept on the device as one record for each feature."""
 
 from collections import defaultdict
-from functools import cached_property, lru_cache
+from functools import cached_property
 from itertools import accumulate
 from math import gcd
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from fbgemm_gpu.kernels import _tiles
-from fbgemm_gpu.kernels._launch import stream_of, upload
+from fbgemm_gpu.kernels._launch import divide_up
+from fbgemm_gpu.kernels._memory import once_per_stream, upload
 from fbgemm_gpu.kernels.tbe._codecs import BYTES, WIDEST_LOAD, Codec
 from fbgemm_gpu.ops._checks import require
 from fbgemm_gpu.ops.tbe._layout import (
     CODE_BITS,
+    DTYPES,
     Feature,
     RowFormat,
     bytes_of,
@@ -38,7 +41,8 @@ class Group(NamedTuple):
     """Features that one launch of the lookup serves."""
 
     codec: Codec
-    widest: int
+    tile: _tiles.Tile
+    column_tiles: int
     features: list[int]
     members: Tensor  # `features`, on the device
 
@@ -67,14 +71,19 @@ class Tables:
         stacked = stacked_tables(features)
         for feature in features:
             _check(feature, stacked[feature.table].feature)
-        self.count = len(stacked)
+        self.count, self.tallest = len(stacked), max(feature.rows for feature in features)
         self.rows = sum(table.feature.rows for table in stacked.values())
         self.values = sum(table.feature.rows * table.feature.dim for table in stacked.values())
         self.last = max(features, key=lambda f: f.offset + f.rows * f.stride)
+        self._size = self.last.offset + self.last.rows * self.last.stride
+        self._dtypes = {torch.uint8, DTYPES.get(self.last.format)}
+        if any(feature.format != self.last.format for feature in features):
+            self._dtypes = {torch.uint8}
         if as_bytes:
             features = [f._replace(dim=f.row_bytes, format=BYTES) for f in features]
         self.features, self.device = features, device
         dims = [feature.dim for feature in features]
+        self.dims = np.array(dims)
         self.widest, self.has_one_dim = max(dims), len(set(dims)) == 1
         self.dim_align = gcd(WIDEST_LOAD, *dims)
         *columns, self.total_dim = accumulate(dims, initial=0)
@@ -94,29 +103,33 @@ class Tables:
         for number, feature in enumerate(self.features):
             by_kind[Codec.unaligned(feature), _tiles.LOOKUP.tile(feature.dim)].append(number)
         groups = []
-        for numbers in by_kind.values():
+        for (_, tile), numbers in by_kind.items():
             own = [self.features[number] for number in numbers]
             codec, widest = Codec.of(own), max(feature.dim for feature in own)
             assert codec is not None
-            groups.append(Group(codec, widest, numbers, upload(numbers, self.device)))
+            column_tiles, members = divide_up(widest, tile.columns), upload(numbers, self.device)
+            groups.append(Group(codec, tile, column_tiles, numbers, members))
         return groups
 
     def bytes_in(self, weights: Tensor) -> Tensor:
         """The flat bytes of `weights`, which must hold every table."""
+        is_plain = weights.dtype in self._dtypes and weights.dim() and weights.is_contiguous()
+        if is_plain and 0 < self._size <= weights.nbytes:
+            return weights if weights.dtype == torch.uint8 else weights.view(torch.uint8)
         stored = bytes_of(weights, [self.last])
         self.last.padded_rows(stored)
         return stored
 
 
-@lru_cache(maxsize=1024)
-def _cached(content: bytes, device: torch.device, stream: int, as_bytes: bool) -> Tables:
+@once_per_stream
+def checked_tables(device: torch.device, content: bytes, as_bytes: bool) -> Tables:
     layout = torch.frombuffer(bytearray(content), dtype=torch.int64)
     return Tables(features_of(layout.view(-1, len(Feature._fields))), device, as_bytes)
 
 
 def tables_of(layout: Tensor, device: torch.device, as_bytes: bool = False) -> Tables:
     """With `as_bytes`, each stored byte of a row counts as one of its values."""
-    is_matrix = layout.shape[1:] == (len(Feature._fields),) and len(layout)
-    if not is_matrix or layout.dtype != torch.int64:
+    content = (layout if layout.is_cpu else layout.cpu()).numpy()
+    if content.shape[1:] != (len(Feature._fields),) or not content.size or content.dtype != "int64":
         features_of(layout)  # raises
-    return _cached(layout.cpu().numpy().tobytes(), device, stream_of(device), as_bytes)
+    return checked_tables(device, content.tobytes(), as_bytes)

@@ -10,7 +10,7 @@ from fbgemm_gpu.kernels._launch import divide_up, kernel, launch
 from fbgemm_gpu.kernels._numbers import load
 from fbgemm_gpu.kernels.tbe._batch import Batch
 from fbgemm_gpu.kernels.tbe._codecs import load_rows
-from fbgemm_gpu.kernels.tbe._sums import Runs, runs_of, sorted_runs, sum_runs
+from fbgemm_gpu.kernels.tbe._sums import LAST, Runs, runs_of, sorted_runs, sum_runs
 from fbgemm_gpu.kernels.tbe._tables import DIM, FIRST_ROW, OFFSET, STRIDE, Tables, field, tables_of
 from fbgemm_gpu.ops._checks import require
 
@@ -58,8 +58,8 @@ def row_gradients(
     dim: int,
 ) -> tuple[Tensor, Tensor]:
     modes = pooling_mode, bounds_check_mode, blocks
-    batch = Batch(layout, indices, offsets, per_sample_weights, *modes)
-    tables = batch.tables
+    tables = tables_of(layout, indices.device)
+    batch = Batch(tables, indices, offsets, per_sample_weights, *modes)
     require(
         tables.has_one_dim and tables.widest == dim,
         f"a sparse gradient needs tables of one dimension, {dim}",
@@ -69,7 +69,8 @@ def row_gradients(
         return lookups.places, indices.new_empty((0, dim), dtype=torch.float32)
     runs = sorted_runs(batch, lookups, gradient, align)
     # The results' shapes depend on the indices, so this waits for the device.
-    return sums_of(tables, runs, int(runs.last + (runs.keys[-1] < tables.rows)), align)
+    last, highest = torch.stack([runs.ticket[LAST.value], runs.keys[-1].long()]).tolist()
+    return sums_of(tables, runs, 0 if last < 0 else last + (highest < tables.rows), align)
 
 
 @kernel
@@ -120,7 +121,7 @@ def sample_weight_gradient(
     tables = tables_of(layout, indices.device)
     if tables.codec is None:
         return NotImplemented
-    batch = Batch(layout, indices, offsets, None, pooling_mode, bounds_check_mode, blocks)
+    batch = Batch(tables, indices, offsets, None, pooling_mode, bounds_check_mode, blocks)
     stored, tile = tables.bytes_in(weights), _tiles.LOOKUP.tile(tables.widest)
     lookups, gradient, align = batch.lookups_into(gradient)
     output = torch.empty_like(batch.indices, dtype=torch.float32)

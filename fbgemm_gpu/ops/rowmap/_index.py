@@ -9,15 +9,16 @@ from fbgemm_gpu.ops._hashes import _shift_right, _signed
 FREE = -(2**63)  # the usage of a slot that holds no row
 ROWS, LAST_SLOT, FREE_SLOT, REMOVALS = range(4)  # the counts
 WAYS, MOST_ROWS = 12, 9
-_PASSED = 3  # of a bucket's 16 words, after the tags and before the slots
+PASSED = 3  # of a bucket's 16 words, after the tags and before the slots
 
 
-def _grow(array: Tensor, needed: int) -> bool:
+def grown(array: Tensor, needed: int) -> Tensor:
+    """The array, if it has that many items, or else a copy with zeros after it."""
     if len(array) >= needed:
-        return False
-    added = array.new_zeros(max(needed, len(array) * 3 // 2) - len(array), array.shape[1])
-    array.data = torch.cat([array, added])
-    return True
+        return array
+    larger = array.new_zeros(max(needed, len(array) * 3 // 2), array.shape[1])
+    larger[: len(array)] = array
+    return larger
 
 
 class Index:
@@ -46,10 +47,10 @@ class Index:
             if not len(left):
                 break
             buckets = self.buckets[at[left]]
-            ways = buckets[:, _PASSED + 1 :].long()
+            ways = buckets[:, PASSED + 1 :].long()
             is_tagged = buckets.view(torch.uint8)[:, :WAYS] == tags[left, None]
             slots[left] = (ways * (is_tagged & (self.headers[ways, 0] == ids[left, None]))).amax(1)
-            left = left[(slots[left] == 0) & (buckets[:, _PASSED] != 0)]
+            left = left[(slots[left] == 0) & (buckets[:, PASSED] != 0)]
             at[left] = (at[left] + 1) % len(self.buckets)
         return slots
 
@@ -59,19 +60,19 @@ class Index:
         for at, tag, slot in zip(*(x.tolist() for x in (*self._hashed(ids), slots)), strict=True):
             sought = 0 if enters else slot
             for _ in range(len(words)):
-                if sought in (ways := words[at, _PASSED + 1 :].tolist()):
+                if sought in (ways := words[at, PASSED + 1 :].tolist()):
                     way = ways.index(sought)
-                    tags[at, way], words[at, _PASSED + 1 + way] = tag * enters, slot * enters
+                    tags[at, way], words[at, PASSED + 1 + way] = tag * enters, slot * enters
                     break
-                words[at, _PASSED] += 1 if enters else -1
+                words[at, PASSED] += 1 if enters else -1
                 at = (at + 1) % len(words)
 
     def reserve(self, rows: int, spare_slots: int) -> None:
         last = int(self.counts[LAST_SLOT])
         for array in self.headers, *self.planes:
-            _grow(array, max(rows, last) + 1 + spare_slots)
-        if _grow(self.buckets, -(-rows // MOST_ROWS)):
-            self.buckets.zero_()
+            array.data = grown(array, max(rows, last) + 1 + spare_slots)
+        if (buckets := grown(self.buckets, -(-rows // MOST_ROWS))) is not self.buckets:
+            self.buckets.data = buckets.zero_()
             slots = (self.headers[: last + 1, 1] != FREE).nonzero()[:, 0]
             self._move(self.headers[slots, 0], slots, enters=True)
 

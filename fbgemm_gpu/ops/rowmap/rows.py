@@ -15,6 +15,11 @@ from fbgemm_gpu.ops.tbe._plan import UNPOOLED
 from fbgemm_gpu.ops.tbe.lookup import lookup
 
 
+def check_time(time: int, counts: bool) -> None:
+    require(-1 <= time < 2**32, f"time is {time}, outside [-1, 2^32)")
+    require(time >= 0 or not counts, "rows are counted only with a time")
+
+
 @without_gradient
 @operator("_rowmap_find(Tensor(a!)[] map, Tensor ids, int time, bool counts) -> (Tensor, Tensor)")
 def find(map: list[Tensor], ids: Tensor, time: int, counts: bool) -> tuple[Tensor, Tensor]:
@@ -23,8 +28,7 @@ def find(map: list[Tensor], ids: Tensor, time: int, counts: bool) -> tuple[Tenso
     A `time` from 0 up goes into the low half of the rows' usage. With `counts` the FP32 number in
     the high half rises by 1, however often a row is named.
     """
-    require(-1 <= time < 2**32, f"time is {time}, outside [-1, 2^32)")
-    require(time >= 0 or not counts, "rows are counted only with a time")
+    check_time(time, counts)
     index = Index(map)
     slots = index.find(flat_integers(ids, "ids"))
     if time >= 0:
@@ -49,15 +53,31 @@ def _checked_width(index: Index, given: int) -> list[int]:
     return sizes
 
 
+def records_in(index: Index, slots: Tensor, record_bytes: int) -> tuple[Tensor, Tensor]:
+    _checked_width(index, record_bytes)
+    parts = [slots.new_empty(len(slots), 0, dtype=torch.uint8)]
+    for plane in index.planes:
+        if left := record_bytes - sum(part.shape[1] for part in parts):
+            parts.append(plane[:, :left][slots])
+    return index.headers[:, 1][slots], torch.cat(parts, 1)
+
+
+def check_write(index: Index, ids: Tensor, usage: Tensor, records: Tensor) -> list[int]:
+    """Returns the bytes of each plane."""
+    require_dims(records, "records", 2)
+    require_dtype(records, "records", torch.uint8)
+    require(len(records) == len(ids), f"there are {len(records)} records for {len(ids)} ids")
+    require(len(usage) in (1, len(ids)), f"usage has {len(usage)} entries for {len(ids)} ids")
+    require((usage != FREE).all(), "a usage cannot be -2^63")
+    return _checked_width(index, records.shape[1])
+
+
 @without_gradient
 @operator("_rowmap_read(Tensor[] map, Tensor ids, int record_bytes) -> (Tensor, Tensor)")
 def read(map: list[Tensor], ids: Tensor, record_bytes: int) -> tuple[Tensor, Tensor]:
     """Each id's usage and the start of its record: -2^63 and zeros where it has no row."""
     index = Index(map)
-    _checked_width(index, record_bytes)
-    slots = index.find(flat_integers(ids, "ids"))
-    parts = [ids.new_empty(len(ids), 0, dtype=torch.uint8), *(p[slots] for p in index.planes)]
-    return index.headers[slots, 1], torch.cat(parts, 1)[:, :record_bytes].contiguous()
+    return records_in(index, index.find(flat_integers(ids, "ids")), record_bytes)
 
 
 @shape_of(read)
@@ -86,10 +106,7 @@ def write(
     tensors grow in place, and leave `spare_slots` past the last slot in use.
     """
     index = Index(map)
-    sizes = _checked_width(index, records.shape[1])
-    require(len(records) == len(ids), f"there are {len(records)} records for {len(ids)} ids")
-    require(len(usage) in (1, len(ids)), f"usage has {len(usage)} entries for {len(ids)} ids")
-    require((usage != FREE).all(), "a usage cannot be -2^63")
+    sizes = check_write(index, ids, usage, records)
     rows = len(ids) if clears else int(index.counts[ROWS] + (index.find(ids) == 0).sum())
     index.reserve(rows, spare_slots)
     if clears:

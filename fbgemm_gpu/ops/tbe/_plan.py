@@ -6,7 +6,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from fbgemm_gpu.ops._checks import INDEX_DTYPES, require, require_dims, require_dtype
+from fbgemm_gpu.ops._checks import INDEX_DTYPES, InputError, require, require_dims, require_dtype
 from fbgemm_gpu.ops._segments import segment_ids
 from fbgemm_gpu.ops.tbe._bounds import Reporter
 from fbgemm_gpu.ops.tbe._layout import Feature, features_of, records_of
@@ -47,10 +47,11 @@ class Run:
 
 
 def bags_per_feature(count: int, bags: int) -> int:
-    require(
-        bags % count == 0,
-        f"offsets has {bags + 1} entries, but {count} features need a multiple of {count}, plus 1",
-    )
+    if bags % count:
+        raise InputError(
+            f"offsets has {bags + 1} entries, but {count} features need a multiple of {count}, "
+            "plus 1"
+        )
     return bags // count
 
 

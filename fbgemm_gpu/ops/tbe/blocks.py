@@ -1,7 +1,8 @@
 """The `blocks` of a batch in which each feature, on each rank, has its own number of samples."""
 
-from itertools import accumulate, pairwise
+from itertools import accumulate
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -61,7 +62,7 @@ def nested_sizes(sizes: list[int], features: int) -> BatchSizes:
 
 
 def packed_size(sizes: BatchSizes, dims: list[int]) -> int:
-    return sum([bags * dim for own, dim in zip(sizes, dims, strict=True) for bags in own])
+    return sum([sum(own) * dim for own, dim in zip(sizes, dims, strict=True)])
 
 
 def packed_starts(sizes: BatchSizes, dims: list[int]) -> list[int]:
@@ -71,21 +72,21 @@ def packed_starts(sizes: BatchSizes, dims: list[int]) -> list[int]:
     return list(accumulate(blocks, initial=0))
 
 
-def _given_starts(sizes: BatchSizes, dims: list[int], offsets: Tensor, room: int) -> list[int]:
-    shape = [len(sizes[0]), len(sizes)]
+def _given_starts(lengths: np.ndarray, offsets: Tensor, room: int) -> np.ndarray:
+    shape = list(lengths.shape)
     require(
         offsets.dtype in INDEX_DTYPES and list(offsets.shape) == shape,
         f"vbe_output_offsets must be integers of shape {shape}, not {offsets.dtype} "
         f"of shape {list(offsets.shape)}",
     )
-    starts = offsets.flatten().tolist()
-    lengths = (end - start for start, end in pairwise(packed_starts(sizes, dims)))
-    spans = sorted((at, at + size) for at, size in zip(starts, lengths, strict=True) if size)
-    for (_, end), (start, _) in pairwise([(0, 0), *spans, (room, 0)]):
-        require(
-            end <= start,
+    starts = offsets.cpu().long().numpy()
+    order = starts[lengths > 0].argsort(kind="stable")
+    used, sizes = starts[lengths > 0][order], lengths[lengths > 0][order]
+    ends, nexts = np.append(0, used.clip(max=2**62) + sizes), np.append(used, room)
+    for i in np.flatnonzero(ends > nexts)[:1]:
+        raise InputError(
             f"vbe_output_offsets makes blocks overlap, or leave the {room} elements of "
-            f"vbe_output: one reaches {end}, past {start}",
+            f"vbe_output: one reaches {ends[i]}, past {nexts[i]}"
         )
     return starts
 
@@ -95,15 +96,16 @@ def blocks_of(
 ) -> Tensor:
     """The blocks are packed, or start where `given` says in an output of `room` elements."""
     check_sizes(sizes, offsets)
-    starts = (
-        packed_starts(sizes, dims) if given is None else _given_starts(sizes, dims, given, room)
-    )
-    blocks = [
-        (feature, bags, starts[rank * len(dims) + feature], dims[feature])
-        for feature, own in enumerate(sizes)
-        for rank, bags in enumerate(own)
-    ]
-    return torch.tensor(blocks, dtype=torch.int64, device="cpu")
+    # There are thousands of blocks at scale, too many for a loop.
+    blocks = np.empty((len(sizes), len(sizes[0]), 4), np.int64)
+    features, bags, starts, strides = blocks.T
+    features[:], bags.T[:], strides[:] = range(len(sizes)), sizes, dims
+    lengths = bags * strides
+    if given is None:
+        starts[:] = lengths.cumsum().reshape(lengths.shape) - lengths
+    else:
+        starts[:] = _given_starts(lengths, given, room)
+    return torch.from_numpy(blocks.reshape(-1, 4))
 
 
 @without_gradient
