@@ -113,7 +113,7 @@ def _planned(model: nn.Module, call: Call, settings: _Settings) -> OptimizedMode
         try:
             for function, inputs, _ in assembly.stages:
                 values += function(*[values[number] for number in inputs])
-        except InputError as error:
+        except RuntimeError as error:
             raise Unsupported(f"its plan refuses the example: {error}") from error
         _require_faithful([values[number] for number in assembly.outputs], exact, graph)
         errors = []
@@ -143,7 +143,13 @@ def _require_faithful(found: Sequence[Tensor], exact: Sequence[Tensor], graph: G
 
 def _in_parts(model: nn.Module, call: Call, settings: _Settings, reason: str) -> OptimizedModel:
     """Keeps the model's own `forward`, and optimizes the modules that it calls."""
-    copied = copy.deepcopy(model)
+    try:
+        copied = copy.deepcopy(model)
+    except Exception as error:
+        raise InputError(
+            f"{type(model).__name__} can be neither planned ({reason}) nor copied ({error}). For a "
+            "sharded model, load its state_dict into an unsharded one, and optimize that"
+        ) from error
     calls: dict[str, Call] = {}
     running: list[str] = []
 
@@ -154,6 +160,8 @@ def _in_parts(model: nn.Module, call: Call, settings: _Settings, reason: str) ->
 
     hooks = []
     for path, module in list(copied.named_modules())[1:] if _native.IS_LOADED else []:
+        if isinstance(module, torch.jit.ScriptModule):  # which takes no hooks
+            continue
         before = module.register_forward_pre_hook
         hooks.append(before(lambda _, *given, path=path: enter(path, *given), with_kwargs=True))
         hooks.append(module.register_forward_hook(lambda *_: running.pop() and None))

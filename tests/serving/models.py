@@ -48,7 +48,11 @@ INTERACTIONS = {
         :, UPPER[0] * COUNT + UPPER[1]
     ],
     "mask": lambda x: (x @ x.mT)[:, MASK],
-    "masked_select": lambda x: torch.masked_select(x @ x.mT, MASK).view(x.shape[0], 15),
+    "masked_select": lambda x: torch.masked_select(x @ x.mT, MASK).reshape(x.shape[0], -1),
+    "whole mask": lambda x: (z := x @ x.mT)[torch.ones_like(z).triu(1).bool()].view(len(x), -1),
+    "combinations": lambda x: torch.stack(
+        [(x[:, i] * x[:, j]).sum(1) for i, j in torch.combinations(torch.arange(COUNT)).tolist()], 1
+    ),
     "pairs": lambda x: (x[:, list(LEFT)] * x[:, list(RIGHT)]).sum(-1),
     "broadcast": lambda x: (x[:, None] * x[:, :, None]).sum(3)[:, UPPER[0], UPPER[1]],
     "loop": lambda x: torch.cat(

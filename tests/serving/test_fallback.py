@@ -28,6 +28,10 @@ BETWEEN_LAYERS = {
     "branch_on_size": lambda x: x * 2 if x.shape[0] > 20 else x,
     "slice_of_batch": zeroed_after_four,
     "loop_over_items": lambda x: torch.stack([row * i for i, row in enumerate(x)]),
+    "written_constant": lambda x: (
+        x * bool((y := torch.zeros(2))[:1].add_(x.sum()) * 0 + y.sum() > 9)
+    ),
+    "vmap": lambda x: torch.vmap(lambda row: row * row.sum())(x),
     "numpy": lambda x: torch.from_numpy(x.numpy() + 1),
 }
 
@@ -84,6 +88,13 @@ def test_a_model_that_changes_itself_goes_on_doing_so_in_a_copy():
     served = exact(model, x)
     assert torch.equal(model.bias, bias)
     torch.testing.assert_close(served(x) + 1, served(x))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_scripted_modules_run_as_they_are():
+    top, request = torch.jit.script(nn.Sequential(nn.Linear(12, 12))), (torch.rand(5, 12),)
+    for model in top, nn.Sequential(nn.Linear(12, 12), top):
+        assert_same(exact(model, torch.rand(2, 12)), model, request)
 
 
 def test_a_random_model_stays_random():

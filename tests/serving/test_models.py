@@ -5,11 +5,13 @@ from functools import cache
 
 import pytest
 import torch
+from torch import nn
 
 from fbgemm_cpu._extensions import extensions_allowed
 from fbgemm_gpu import deploy
+from fbgemm_gpu import nn as ours
 from tests.serving import models
-from tests.serving.support import assert_same, error, exact, kinds, left_in_pytorch
+from tests.serving.support import Function, assert_same, error, exact, kinds, left_in_pytorch
 
 each_model = pytest.mark.parametrize("make", models.MODELS, ids=lambda make: make.__name__)
 
@@ -72,3 +74,49 @@ def test_every_spelling_of_the_interaction_is_the_same_step(interaction):
     (dots,) = (step for step in served.steps if step.kind == "dots")
     assert dots.note == f"{15 * models.DIM} products → 15"
     assert_same(served, model, model.request(20))
+
+
+class ReadsItself(nn.Module):
+    """The exporter alone would refuse each line."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(20, 8, max_norm=1.0)
+        self.blocks = nn.TransformerEncoder(
+            nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1
+        )
+        self.register_buffer("is_doubled", torch.tensor(True))
+        self.sizes = torch.tensor([1, 3])
+
+    def forward(self, ids):
+        x = torch.cat(self.table(ids).split(self.sizes.tolist(), 1)[::-1], 1)
+        x = self.blocks(x, nn.Transformer.generate_square_subsequent_mask(4))
+        (chosen := torch.zeros(8))[2:5] = 1
+        return x[:, -1, int(chosen.sum())] * (2 if self.is_doubled else 1)
+
+
+def test_a_model_may_read_what_no_request_changes():
+    model = ReadsItself().eval()
+    before = model.table.weight.clone()
+    served = exact(model, torch.randint(20, (3, 4)))
+    assert left_in_pytorch(served) == [] and torch.equal(model.table.weight, before)
+    assert_same(served, model, (torch.randint(20, (30, 4)),))
+
+
+def test_this_librarys_modules_converted_and_fused():
+    def forward(dense, ids, words, starts, named, dlrm, films):
+        pooled = named({"a": ids[:, 0], "b": ids, "c": (words, starts)})
+        return dlrm(dense, ids) + ours.functional.gather_dot(pooled, films.weight, ids).sum(1)
+
+    tables = {"s": (models.ROWS, 8), "t": (models.ROWS, 3)}
+    named = ours.EmbeddingBagCollection(tables, {"a": "s", "b": "t", "c": "s"})
+    parts = {"named": named, "dlrm": models.DLRM(), "films": nn.Embedding(models.ROWS, 19)}
+    model = ours.fuse(ours.convert(Function(forward, **parts))).eval()
+
+    def request(items):
+        words, offsets = models.bags(items)
+        return *parts["dlrm"].request(items), words, offsets[:-1]
+
+    served = exact(model, request(3))
+    assert left_in_pytorch(served) == []
+    assert_same(served, model, request(20))

@@ -20,7 +20,7 @@ ACTIVATIONS = {
         *("relu", "sigmoid", "tanh", "erf", "exp", "expm1", "log", "log1p", "log2", "sqrt"),
         *("rsqrt", "abs", "floor", "ceil", "sin", "cos", "neg", "reciprocal", "square", "sign"),
         *("isnan", "silu", "softplus", "elu", "selu", "mish", "leaky_relu", "hardswish", "relu6"),
-        *("softsign", "nan_to_num", "gelu", "round", "trunc"),
+        *("softsign", "nan_to_num", "gelu", "round", "trunc", "exp2"),
     )
 }
 ACTIVATIONS["gelu_tanh"] = lambda x: F.gelu(x, approximate="tanh")
@@ -66,6 +66,12 @@ def test_reductions_and_products(shape, isa):
     assert_same(served, model, (torch.randn(11, *shape), torch.randn(11, *shape)))
 
 
+@pytest.mark.parametrize("shape", [(2, 4, 16), (3, 9, 43), (1, 17, 32)])
+def test_attention(shape, isa):
+    model, served = planned(F.scaled_dot_product_attention, shape, shape, shape)
+    assert_same(served, model, torch.randn(3, 5, *shape).unbind())
+
+
 def ranking(x, ids):
     values, places = x.topk(2)
     gates = torch.zeros_like(x).scatter(2, places, values.softmax(2))
@@ -75,6 +81,7 @@ def ranking(x, ids):
     extremes = *x.min(1), *x.max(2, keepdim=True), x.argmax(1), *x.topk(3, 1, largest=False)
     bins = [torch.bucketize(x.round(), torch.arange(-2.0, 2), right=r) for r in (False, True)]
     orders = [(x * 2).round().sort(stable=True, descending=own) for own in (False, True)]
+    bins += [torch.searchsorted(torch.arange(-2.0, 2), x.round(), side="right")]
     others = F.one_hot(ids, 5), x % -0.7, x.fmod(0.7), *orders[0], *orders[1]
     return gates, counts, *picks, *sums, *extremes, *bins, *others
 

@@ -10,7 +10,13 @@ from torch import nn
 import fbgemm_cpu
 from fbgemm_gpu import deploy
 from fbgemm_gpu import split_table_batched_embeddings_ops_training as training
-from fbgemm_gpu.nn import DeltaStream, DynamicEmbedding, DynamicEmbeddingBag
+from fbgemm_gpu.nn import (
+    DeltaStream,
+    DynamicEmbedding,
+    DynamicEmbeddingBag,
+    QuantizedDynamicEmbedding,
+    QuantizedDynamicEmbeddingBag,
+)
 from fbgemm_gpu.split_embedding_configs import SparseType
 from fbgemm_gpu.split_embedding_inference_converter import SplitEmbInferenceConverter
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode, PoolingMode
@@ -130,6 +136,22 @@ def test_fixed_tables_take_deltas_of_any_format(served_as, sent_as, limit):
         assert error(served, train(model, request), request) > limit
         served.apply_delta("tables", stream.export())
         assert error(served, model, request) < limit
+
+
+def test_a_quantized_growing_table_keeps_its_bytes_and_takes_deltas():
+    model, trained = Growing(), Growing()
+    train(trained, trained.request(20))
+    streams = {name: DeltaStream(getattr(trained, name)) for name in ("users", "tags")}
+    model.users, model.tags = QuantizedDynamicEmbedding(DIM), QuantizedDynamicEmbeddingBag(DIM)
+    for name, stream in streams.items():
+        getattr(model, name).apply_delta(stream.export())
+    served = deploy.optimize(model, model.request(4), precision={"top": "fp32"})
+    train(trained, trained.request(50, 60))
+    for name, stream in streams.items():
+        delta = stream.export(0)
+        getattr(model, name).apply_delta(delta)
+        served.apply_delta(name, delta)
+    assert_same(served, model, model.request(99, 70))
 
 
 def test_a_wrong_delta_changes_nothing():

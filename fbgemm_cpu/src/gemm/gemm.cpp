@@ -18,6 +18,7 @@ class MatrixProduct final : public PackedProduct {
  private:
   InputRows prepare(int64_t, int64_t first, int count, char* buffer, RowTerms* terms) const final {
     const bool in_place = is_in_kernel_form();
+    if (options.dynamic && epilogue.code_sums) return prepare_dynamic(first, count, buffer, terms);
     const Scratch<float> floats(in_place ? 0 : layout.padded_inputs);
     const Scratch<uint8_t> codes(in_place ? 0 : layout.padded_inputs);
     for (int i = 0; i < count; ++i) {
@@ -30,10 +31,8 @@ class MatrixProduct final : public PackedProduct {
         prepare_codes(static_cast<const uint8_t*>(row), options.input, to, terms[i]);
       } else {
         auto* own = kernel.form == InputForm::bytes ? reinterpret_cast<uint8_t*>(to) : codes.data();
-        if (!options.dynamic) copy_padded(row, own);
-        const Quantization quantization =
-            options.dynamic ? quantize_row(row, floats.data(), own) : options.input;
-        prepare_codes(own, quantization, to, terms[i]);
+        copy_padded(row, own);
+        prepare_codes(own, options.input, to, terms[i]);
       }
     }
     if (!in_place) return {buffer, row_bytes};
@@ -80,16 +79,33 @@ class MatrixProduct final : public PackedProduct {
   }
 
   // A row that is not finite gets a scale of NaN, which reaches all of its results.
-  Quantization quantize_row(const void* row, float* spare, uint8_t* to) const {
-    constexpr CodeRange kCodes = {0, 255};
-    const float* values = as_floats(row, input_.type, input_.columns, spare);
-    const ValueRange range = FBGEMM_DISPATCH(range_with_zero)(values, input_.columns);
-    const Quantization chosen = std::isfinite(range.low) && std::isfinite(range.high)
-                                    ? asymmetric_quantization(range, kCodes)
-                                    : Quantization{NAN, 0};
-    FBGEMM_DISPATCH(encode_run)(values, input_.columns, {chosen}, kCodes, to, ElementType::uint8);
-    for (int64_t i = input_.columns; i < layout.padded_inputs; ++i) to[i] = 0;
-    return chosen;
+  InputRows prepare_dynamic(int64_t first, int count, char* buffer, RowTerms* terms) const {
+    // Short rows go a few at a time, so that one's divisions hide behind the next one's work.
+    constexpr int kMostRows = 8;
+    const int64_t columns = input_.columns;
+    const int together = columns <= 512 ? kMostRows : 1;
+    const Scratch<float> spare(input_.type == ElementType::fp32 ? 0 : together * columns);
+    const Scratch<uint8_t> codes(layout.padded_inputs);
+    for (int done = 0; done < count; done += together) {
+      const int rows_now = std::min(together, count - done);
+      const float* values[kMostRows];
+      Quantization chosen[kMostRows];
+      for (int i = 0; i < rows_now; ++i) {
+        float* room = input_.type == ElementType::fp32 ? nullptr : spare.data() + i * columns;
+        values[i] = as_floats(input_.at(first + done + i), input_.type, columns, room);
+        const ValueRange range = FBGEMM_DISPATCH(range_with_zero)(values[i], columns);
+        const bool is_finite = std::isfinite(range.low) && std::isfinite(range.high);
+        chosen[i] = is_finite ? asymmetric_quantization(range, {0, 255}) : Quantization{NAN, 0};
+      }
+      for (int i = 0; i < rows_now; ++i) {
+        char* to = buffer + (done + i) * row_bytes;
+        auto* own = kernel.form == InputForm::bytes ? reinterpret_cast<uint8_t*>(to) : codes.data();
+        FBGEMM_DISPATCH(encode_within_range)(values[i], columns, chosen[i], own);
+        std::fill(own + columns, own + layout.padded_inputs, 0);
+        prepare_codes(own, chosen[i], to, terms[done + i]);
+      }
+    }
+    return {buffer, row_bytes};
   }
 
   const ConstMatrix input_;

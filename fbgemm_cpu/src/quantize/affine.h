@@ -54,6 +54,10 @@ inline Quantization asymmetric_quantization(ValueRange values, CodeRange codes) 
 // The range of `values` and 0.
 FBGEMM_PER_ISA(ValueRange range_with_zero(const float* values, int64_t count));
 
+// encode_run() to uint8, for values that `chosen` was chosen for.
+FBGEMM_PER_ISA(void encode_within_range(const float* from, int64_t count, Quantization chosen,
+                                        uint8_t* to));
+
 FBGEMM_PER_ISA(void decode_run(const void* from, ElementType type, int64_t count,
                                const RunParameters& parameters, float* to));
 

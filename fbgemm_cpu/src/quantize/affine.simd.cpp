@@ -1,5 +1,6 @@
 #include "quantize/affine.h"
 
+#include "quantize/batches.h"
 #include "simd/elements.h"
 
 namespace fbgemm_cpu::FBGEMM_ISA {
@@ -35,6 +36,13 @@ ValueRange range_with_zero(const float* values, int64_t count) {
   });
   if (any((negative > 0xff800000) | (positive > 0x7f800000))) return {NAN, NAN};
   return {min_of(Floats(negative)), max_of(Floats(positive))};
+}
+
+void encode_within_range(const float* from, int64_t count, Quantization chosen, uint8_t* to) {
+  const float inverse = 1 / chosen.scale;
+  encode_values<8>(from, count, 0, to, [=](Floats x) FBGEMM_INLINE_LAMBDA {
+    return Ints(Words(round_to_ints(x * inverse)) + static_cast<uint32_t>(chosen.zero_point));
+  });
 }
 
 void decode_run(const void* from, ElementType type, int64_t count, const RunParameters& parameters,

@@ -2,6 +2,7 @@
 #include "serve/plan.h"
 
 #include <algorithm>
+#include <numeric>
 #include <utility>
 
 #include "embedding/layout.h"
@@ -19,6 +20,18 @@ template <class T>
 std::span<const T> array_in(Bytes part) {
   expect(reinterpret_cast<uintptr_t>(part.data()) % sizeof(T) == 0, "a part is not aligned");
   return {reinterpret_cast<const T*>(part.data()), part.size() / sizeof(T)};
+}
+
+int64_t sharing_of(const Step& mix) {
+  const int64_t depth = mix.depth, groups = mix.a.size() / depth;
+  int64_t run = groups;
+  for (int64_t group = 0, i = 0; group < groups; ++group) {
+    for (int64_t k = 0; k < depth; ++k, ++i) {
+      if (mix.b[i] < 0 || mix.b[i] != mix.b[i - k] + k) return 0;
+      if (group > 0 && mix.a[i] != mix.a[i - depth]) run = std::gcd(run, group);
+    }
+  }
+  return run < Step::kFewestSharing ? 0 : run;
 }
 
 class PlanReader {
@@ -200,12 +213,13 @@ class PlanReader {
   }
 
   Step step() {
-    const Step read = {choice<Kind>(), size(0), size(0), size(0), size(0), list(), list(), list()};
+    Step read = {choice<Kind>(), size(0), size(0), size(0), size(0), list(), list(), list()};
     const int64_t results = check_operands(read);
     const bool gives_integers = read.kind == Kind::integer || read.kind == Kind::to_integers ||
                                 read.kind == Kind::ids || (read.kind == Kind::pick && read.op) ||
                                 (read.kind == Kind::load && plan_.inputs[read.op].is_integer);
     check_range(read.out, results, gives_integers);
+    if (read.kind == Kind::mix) read.sharing = sharing_of(read);
     plan_.nanoseconds_per_item += results / 20.0 + read.a.size() * (1 + read.length / 50.0);
     return read;
   }

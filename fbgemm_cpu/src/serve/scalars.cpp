@@ -81,14 +81,25 @@ void load_ids(const Request& request, const Step& step, int64_t item, int64_t* t
 
 // Of equal values the first comes first.
 void write_largest(const float* x, int64_t length, int64_t count, float* to) {
-  const Scratch<int32_t> order(length);
-  std::iota(order.data(), order.data() + length, 0);
+  if (count == 0) return;
+  const Scratch<int32_t> order(count);
+  int32_t *const first = order.data(), *const end = first + count;
+  std::iota(first, end, 0);
   const auto precedes = [x](int32_t i, int32_t j) {
     if (x[i] < x[j]) return false;
     const auto rank = [x](int32_t k) { return std::pair(x[k] != x[k], -k); };
     return x[i] > x[j] || rank(i) > rank(j);
   };
-  std::partial_sort(order.data(), order.data() + count, order.data() + length, precedes);
+  std::make_heap(first, end, precedes);
+  for (int64_t i = count; i < length; ++i) {
+    const float least = x[*first];
+    i = std::find_if(x + i, x + length, [=](float value) { return !(value <= least); }) - x;
+    if (i == length || least != least) break;
+    std::pop_heap(first, end, precedes);
+    end[-1] = i;
+    std::push_heap(first, end, precedes);
+  }
+  std::sort_heap(first, end, precedes);
   for (int64_t i = 0; i < count; ++i) to[i] = x[order[i]], to[count + i] = order[i];
 }
 

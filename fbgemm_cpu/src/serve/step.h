@@ -95,6 +95,10 @@ struct Step {
   Kind kind;
   int64_t op, out, length, depth;
   Places a, b, c;
+  // Not stored. If a mix's groups come in runs that have the same vectors, and each group's scalars
+  // lie end to end in the row: the groups in a run, if there are enough. Else 0.
+  int64_t sharing = 0;
+  static constexpr int kFewestSharing = 4;
 };
 
 // Some items of a request.

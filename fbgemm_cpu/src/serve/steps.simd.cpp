@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "quantize/batches.h"
 #include "serve/step.h"
 #include "simd/functions.h"
 
@@ -179,52 +180,85 @@ void fold(const Step& given, const Rows& rows) {
   });
 }
 
-template <size_t... Lane>
-FBGEMM_INLINE Floats neighbour_sums(Floats a, Floats b, std::index_sequence<Lane...>) {
-  return __builtin_shufflevector(a, b, 2 * Lane...) +
-         __builtin_shufflevector(a, b, 2 * Lane + 1 ...);
-}
-
-// The next `Count` dot products share their horizontal sums: each ends in kLanes / Count lanes.
-template <int Count, class Next>
-FBGEMM_INLINE Floats partial_dots(const Next& next) {
-  if constexpr (Count == 1) {
-    return next();
-  } else {
-    const Floats first = partial_dots<Count / 2>(next), second = partial_dots<Count / 2>(next);
-    return neighbour_sums(first, second, std::make_index_sequence<kLanes>());
+// Some groups of a mix that share their vectors, and one or two registers of each result.
+template <int Groups, int Vectors, class Lanes>
+FBGEMM_INLINE void mix_tile(const Step& step, Item item, int64_t first, int64_t column, Lanes lanes,
+                            float* out) {
+  const float* scalars[Groups];
+  for (int g = 0; g < Groups; ++g) scalars[g] = item.row + step.b[first + g * step.depth];
+  Floats sums[Groups][Vectors] = {};
+  for (int64_t k = 0; k < step.depth; ++k) {
+    const float* x = item.at(step.a[first + k]) + column;
+    _Pragma("GCC unroll 8") for (int i = 0; i < Groups * Vectors; ++i) {
+      Floats& sum = sums[i / Vectors][i % Vectors];
+      sum =
+          multiply_add(load(x + i % Vectors * kLanes, lanes), splat(scalars[i / Vectors][k]), sum);
+    }
+  }
+  _Pragma("GCC unroll 8") for (int i = 0; i < Groups * Vectors; ++i) {
+    store(out + i / Vectors * step.length + column + i % Vectors * kLanes,
+          sums[i / Vectors][i % Vectors], lanes);
   }
 }
 
-// The first `Held` registers of a[i] stay for as long as it repeats, as it does in a triangle.
-template <int Held>
-void dots(const Step& step, const Rows& rows) {
-  const int64_t length = step.length, count = step.a.size();
+// A mix that is a product of matrices, as in attention. A run's last tile overlaps the one before.
+void mix_matrices(const Step& given, const Rows& rows) {
+  const Step step = given;
+  constexpr int kGroups = Step::kFewestSharing;
   for_each_item(step, rows, [&](Item item, float* out) FBGEMM_INLINE_LAMBDA {
-    const int64_t *a = step.a.data(), *b = step.b.data();
-    int64_t held_place = -1;
-    Floats held[std::max(Held, 1)] = {};
-    const auto next = [&]() FBGEMM_INLINE_LAMBDA {
-      const float *x = item.row + *a, *y = item.row + *b++;
-      Floats sum = {};
-      if constexpr (Held == 0) {
-        for_each_vector(length, [&](int64_t i, auto lanes) FBGEMM_INLINE_LAMBDA {
-          sum = multiply_add(load(x + i, lanes), load(y + i, lanes), sum);
-        });
-      } else {
-        if (*a != held_place) [[unlikely]] {
-          held_place = *a;
-          for (int v = 0; v < Held; ++v) held[v] = load(x + v * kLanes);
+    for (int64_t run = 0; run * step.depth < std::ssize(step.a); run += step.sharing) {
+      for (int64_t done = 0; done < step.sharing; done += kGroups) {
+        const int64_t group = run + std::min(done, step.sharing - kGroups);
+        float* to = out + group * step.length;
+        int64_t i = 0;
+        for (; i + 2 * kLanes <= step.length; i += 2 * kLanes) {
+          mix_tile<kGroups, 2>(step, item, group * step.depth, i, All{}, to);
         }
-        sum = held[0] * load(y);
-        for (int v = 1; v < Held; ++v) sum = multiply_add(held[v], load(y + v * kLanes), sum);
+        for_each_vector(step.length - i, [&](int64_t j, auto lanes) FBGEMM_INLINE_LAMBDA {
+          mix_tile<kGroups, 1>(step, item, group * step.depth, i + j, lanes, to);
+        });
       }
-      ++a;
-      return sum;
-    };
+    }
+  });
+}
+
+// Four dot products side by side, each still spread over the lanes of its register.
+FBGEMM_INLINE void four_dots(const float* row, const int64_t* a, const int64_t* b, int64_t length,
+                             Floats* sums) {
+  const auto add = [&](auto is_shared) FBGEMM_INLINE_LAMBDA {
+    for_each_vector(length, [&](int64_t i, auto lanes) FBGEMM_INLINE_LAMBDA {
+      _Pragma("GCC unroll 4") for (int k = 0; k < 4; ++k) {
+        const Floats x = load(row + a[is_shared ? 0 : k] + i, lanes);
+        sums[k] = multiply_add(x, load(row + b[k] + i, lanes), sums[k]);
+      }
+    });
+  };
+  const bool is_shared = ((a[0] ^ a[1]) | (a[0] ^ a[2]) | (a[0] ^ a[3])) == 0;
+  is_shared ? add(std::true_type()) : add(std::false_type());
+}
+
+// `Length` is the vectors', or 0 for any.
+template <int Length>
+void dots(const Step& step, const Rows& rows) {
+  const int64_t length = Length ? Length : step.length, count = step.a.size();
+  const int64_t *a = step.a.data(), *b = step.b.data();
+  for_each_item(step, rows, [&](Item item, float* out) FBGEMM_INLINE_LAMBDA {
     int64_t done = 0;
-    for (; done + kLanes <= count; done += kLanes) store(out + done, partial_dots<kLanes>(next));
-    for (; done < count; ++done) out[done] = sum_of(next());
+    for (; done + kLanes <= count; done += kLanes) {
+      Floats sums[kLanes] = {};
+      _Pragma("GCC unroll 4") for (int k = 0; k < kLanes; k += 4) {
+        four_dots(item.row, a + done + k, b + done + k, length, sums + k);
+      }
+      store(out + done, reduce_each(sums, [](Floats x, Floats y) { return x + y; }));
+    }
+    for (; done < count; ++done) {
+      Floats sum = {};
+      for_each_vector(length, [&](int64_t i, auto lanes) FBGEMM_INLINE_LAMBDA {
+        const float *x = item.row + a[done] + i, *y = item.row + b[done] + i;
+        sum = multiply_add(load(x, lanes), load(y, lanes), sum);
+      });
+      out[done] = sum_of(sum);
+    }
   });
 }
 
@@ -307,13 +341,9 @@ Kernel kernel_for(const Step& step) {
     case Kind::fold:
       return kFolders[step.op];
     case Kind::mix:
-      return fold<add, true>;
+      return step.sharing ? mix_matrices : fold<add, true>;
     case Kind::dots:
-      return n == kLanes       ? dots<1>
-             : n == 2 * kLanes ? dots<2>
-             : n == 4 * kLanes ? dots<4>
-             : n == 8 * kLanes ? dots<8>
-                               : dots<0>;
+      return n == 16 ? dots<16> : n == 32 ? dots<32> : n == 64 ? dots<64> : dots<0>;
     case Kind::softmax:
       return softmax;
     case Kind::normalize:

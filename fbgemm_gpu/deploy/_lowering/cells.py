@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
 from fbgemm_gpu.deploy._plan.steps import (
     Codes,
@@ -97,6 +97,10 @@ class Tracer:
         for leaf in tree_leaves(args) if name not in self.keeping_values else ():
             if isinstance(leaf, Cells):
                 ensure(leaf.dtype not in CONVERTED, f"it works in {leaf.dtype}")
+        is_elementwise = torch.Tag.pointwise in func.tags or name == "_to_copy"
+        if is_elementwise and all(map(is_constant, tree_leaves((args, kwargs)))):
+            args, kwargs = tree_map(self.numbers, (args, kwargs))
+            return func(*args, **kwargs)
         if func.namespace in ("aten", "fbgemm") and name in RULES:
             self.operator = func
             if (result := RULES[name](self, *args, **kwargs)) is not NotImplemented:

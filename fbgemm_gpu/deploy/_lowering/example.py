@@ -78,11 +78,16 @@ def _is_dense(value: Any) -> bool:
     return type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided
 
 
+def _signature_of(model: nn.Module) -> inspect.Signature:
+    is_script = isinstance(model, torch.jit.ScriptModule)
+    return inspect.signature((lambda *args, **kwargs: None) if is_script else model.forward)
+
+
 def call_of(model: nn.Module, example: Any) -> Call:
     if isinstance(example, list | dict):
         call: Any = (tuple(example), {}) if isinstance(example, list) else ((), example)
         with suppress(TypeError):
-            inspect.signature(model.forward).bind(*call[0], **call[1])
+            _signature_of(model).bind(*call[0], **call[1])
             return call
     return (example if type(example) is tuple else (example,)), {}
 
@@ -92,7 +97,7 @@ class Arguments(nn.Module):
 
     def __init__(self, model: nn.Module, call: Call) -> None:
         super().__init__()
-        parameters = inspect.signature(model.forward).parameters.values()
+        parameters = _signature_of(model).parameters.values()
         ordered = [own.name for own in parameters if own.kind <= own.POSITIONAL_OR_KEYWORD]
         ordered += [f"args.{number}" for number in range(len(ordered), len(call[0]))]
         simple = type(None), bool, int, float, str

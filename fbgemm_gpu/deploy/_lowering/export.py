@@ -1,10 +1,11 @@
 """Exports a model as a functional graph of flat tensors that holds for any batch size."""
 
 import builtins
+import io
 import operator
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stderr
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -18,6 +19,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fbgemm_gpu.deploy._lowering import operators  # noqa: F401
 from fbgemm_gpu.deploy._lowering.cells import ensure
+from fbgemm_gpu.deploy._lowering.known import KnownValues
 from fbgemm_gpu.deploy._serving.trees import Tree, tree_of
 
 _TABLE_OPERATORS = ("_tbe_lookup", "_tbe_fused_lookup", "_tbe_differentiable_lookup")
@@ -62,7 +64,10 @@ def _size(value: Any) -> int:
 
 def example_size(size: Any) -> int | None:
     """None for a size that depends on a request's values."""
-    return size if isinstance(size, int) else size.node.hint
+    if isinstance(size, int):
+        return size
+    value = size.node.shape_env.size_hint(size.node.expr, allow_none=True)
+    return None if value is None else int(value)
 
 
 def is_fixed(size: Any) -> bool:
@@ -95,19 +100,33 @@ def _features_traced(signature: Tree) -> AbstractContextManager[None]:
     return all_traced()
 
 
+def _tensors_of(model: nn.Module) -> dict[tuple[str, str], Tensor]:
+    return {
+        (path, name): value
+        for path, module in model.named_modules()
+        for held in (module._parameters, module._buffers, vars(module))
+        for name, value in held.items()
+        if isinstance(value, Tensor)
+    }
+
+
 class _Flat(nn.Module):
     def __init__(self, model: nn.Module, signature: Tree) -> None:
         super().__init__()
         self.model = model
         # In a function, since the exporter undoes what `forward` assigns.
         seen: dict[str, Any] = {}
-        self.signature, self.seen = lambda: signature, lambda: seen
+        real = _tensors_of(model)
+        self.signature, self.seen, self.real = lambda: signature, lambda: seen, lambda: real
 
     def forward(self, *tensors: Tensor) -> Any:
         keyed: dict[int, Any] = {}
         arguments = self.signature().rebuilt(tensors, partial(_traced, keyed))
         flat: list[Tensor] = []
-        self.seen().update(keyed=keyed, result=tree_of(self.model(arguments), "output", flat))
+        real, shown = self.real(), _tensors_of(self.model)
+        with KnownValues((shown[key], real[key]) for key in real.keys() & shown.keys()):
+            result = self.model(arguments)
+        self.seen().update(keyed=keyed, result=tree_of(result, "output", flat))
         return tuple(flat)
 
 
@@ -132,7 +151,8 @@ def export(
     shapes = tuple(dict.fromkeys(dims, Dim.AUTO) for dims in varying)
     sizes_config: Any = torch.fx.experimental._config
     with torch.no_grad(), sizes_config.patch(backed_size_oblivious=may_be_one):
-        with _symbolic_len(), _features_traced(signature):
+        # The exporter prints the graph so far when it gives up, which here is no failure.
+        with _symbolic_len(), _features_traced(signature), redirect_stderr(io.StringIO()):
             program = torch.export.export(
                 flat, tuple(tensors), dynamic_shapes=(shapes,), strict=False
             )
@@ -167,6 +187,8 @@ def _check_sizes(program: ExportedProgram, batch: int) -> None:
 
 def _simplify(program: ExportedProgram) -> None:
     graph = program.graph
+    for table in graph.find_nodes(op="placeholder"):
+        _renormalize_once(table)
     for node in list(graph.nodes):
         name = name_of(node)
         if name.startswith(_CHECKS):
@@ -183,6 +205,26 @@ def _simplify(program: ExportedProgram) -> None:
             node.args = tuple(given[own.name] for own in node.target._schema.arguments)
     graph.eliminate_dead_code()
     program.graph_module.recompile()
+
+
+def _renormalize_once(table: Any) -> None:
+    """`max_norm` shrinks rows as they are looked up, which gives what shrinking them all does."""
+    views = [own for own in table.users if name_of(own) == "detach"]
+    writes = [user for own in views for user in own.users]
+    if {name_of(own) for own in writes} != {"embedding_renorm_"}:
+        return
+    lookups = [own for own in table.users if own not in views]
+    limits = {own.args[2:] for own in writes}
+    is_each = len(lookups) == len(writes) and all("embedding" in name_of(x) for x in lookups)
+    if len(limits) == 1 and is_each and not any(own.users for own in writes):
+        (limit, power), graph = limits.pop(), table.graph
+        with graph.inserting_before(min(views)):
+            shrunk = graph.call_function(torch.ops.aten.renorm.default, (table, power, 0, limit))
+        shrunk.meta = dict(table.meta)
+        for own in lookups:
+            own.replace_input_with(table, shrunk)
+        for own in writes:
+            graph.erase_node(own)
 
 
 def _needs_functionalizing(node: fx.Node) -> bool:

@@ -88,6 +88,8 @@ class Region:
                 sizes = [-size // count if own == dim else size for own, size in enumerate(shape)]
                 result = Result(sizes, outer, str(example.dtype).removeprefix("torch."))
                 cells = Cells(stamped.view(shape), example.dtype, self.tracer)
+                if is_counted:  # from which the sizes of later tensors follow
+                    torch._check(example.shape[0] == self.items * (shape[0] // count))
                 return cells, (grid[:, 0] >> 2).flatten().numpy(), result
         raise Unsupported("it mixes the items of a batch, or treats them differently")
 

@@ -139,3 +139,11 @@ def _bucketize(
         return NotImplemented
     is_below = x.unsqueeze(-1) < boundaries if right else x.unsqueeze(-1) <= boundaries
     return (len(boundaries) - is_below.sum(-1)).to(torch.int32 if out_int32 else torch.int64)
+
+
+@rule("searchsorted")
+def _search(tracer: Tracer, boundaries: Tensor, x: Tensor, **settings: Any) -> Any:
+    if boundaries.dim() != 1 or not is_constant(boundaries) or settings.get("sorter") is not None:
+        return NotImplemented
+    right = settings.get("right") or settings.get("side") == "right"
+    return _bucketize(tracer, x, boundaries, settings.get("out_int32", False), right)

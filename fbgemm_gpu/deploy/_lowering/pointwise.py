@@ -65,6 +65,7 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "rsqrt": lambda x: 1 / x.sqrt(),
     "log2": lambda x: x.log() * (1 / math.log(2)),
     "log10": lambda x: x.log() * (1 / math.log(10)),
+    "exp2": lambda x: (x * math.log(2)).exp(),
     "trunc": lambda x: torch.where(x < 0, x.ceil(), x.floor()),
     "__rshift__": lambda x, bits: x // 2**bits,
     "__lshift__": lambda x, bits: x * 2**bits,

@@ -51,6 +51,7 @@ def _linear(tracer: Tracer, x: Tensor, weight: Tensor, **settings: Any) -> Tenso
     """x: [..., K]; weight: [N, K]."""
     groups = Groups(tracer, _rows(tracer, x))
     layer = Layer(tracer.name, weight.float(), torch.zeros(len(weight)), **settings)
+    layer.repeats = len(groups.codes[0])
     step = tracer.steps.add(Kind.linear, layer, groups.codes, len(groups.codes[0]) * len(weight))
     return groups.result(step, (*x.shape[:-1], len(weight)), x.dtype)
 
@@ -109,6 +110,12 @@ def _bilinear(tracer: Tracer, a: Tensor, b: Tensor, weight: Tensor, bias: Any = 
     return torch.nn.functional.linear(
         (a[..., None] * b[..., None, :]).flatten(-2), weight.flatten(1), bias
     )
+
+
+@rule("_gather_dot")
+def _gather_dot(tracer: Tracer, queries: Tensor, rows: Tensor, layout: Any, ids: Tensor) -> Tensor:
+    ensure(layout is None, "its rows are those of a table module")
+    return (torch.embedding(rows, ids).float() * queries[:, None]).sum(2)
 
 
 @rule("cdist")

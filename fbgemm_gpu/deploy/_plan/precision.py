@@ -14,7 +14,8 @@ from fbgemm_gpu.deploy._plan.weights import Layer, Stored, Table
 
 # A spread is not known from fewer items than the first, and a mixture has as many as the second.
 _ENOUGH_ITEMS, _MIXED_ITEMS = 64, 256
-_HEAVY_WEIGHTS = 1 << 16
+# Multiplications for an item. Fewer are not worth any of the tolerance.
+_HEAVY_WORK = 1 << 14
 
 
 def error_of(found: Sequence[Tensor], exact: Sequence[Tensor]) -> float:
@@ -89,9 +90,9 @@ def asked_for(name: str, precision: Mapping[str, str]) -> str | None:
     return max(keys, key=len, default=None)
 
 
-def _gains_from_headroom(own: Layer, stored: Stored) -> bool:
+def _gains_from_headroom(own: Layer, stored: Stored, total: int) -> bool:
     has_vnni = _native._library.fbgemm_uses_extension(0)
-    is_heavy = not own.packed and own.work >= _HEAVY_WEIGHTS
+    is_heavy = not own.packed and own.work >= max(_HEAVY_WORK, total / 50)
     is_x86 = _native.instruction_set().startswith("avx")
     return is_x86 and not has_vnni and is_heavy and stored.precision == "int8"
 
@@ -130,7 +131,9 @@ def choose(
             yield own, harms[own]
 
     inputs, balanced = cache(lambda own: inputs_of(own, exact)), set()
-    heavy = [own for own in free if isinstance(own, Layer) and _gains_from_headroom(own, free[own])]
+    layers = [own for own in free if isinstance(own, Layer)]
+    total = sum(own.work for own in layers)
+    heavy = [own for own in layers if _gains_from_headroom(own, free[own], total)]
     # Balancing costs so little that it is worth a wider margin, the more so if that buys speed.
     margin = tolerance / (3 if heavy else 2)
     for own, harm in worst_first(margin):

@@ -38,10 +38,11 @@ class Layer:
     relu: bool = False
     # What a layer that the model had packed already is served as, unless it is asked otherwise.
     packed: Stored | None = None
+    repeats: int = 1  # for each item
 
     @property
     def work(self) -> int:
-        return self.weight.numel()
+        return self.weight.numel() * self.repeats
 
     def exact(self) -> Stored:
         return self.packed or self.stored("fp32")
@@ -49,7 +50,7 @@ class Layer:
     def default(self) -> Stored:
         outputs, inputs = self.weight.shape
         # Quantizing the input of so small a layer takes longer than multiplying it.
-        is_small = inputs < 32 or outputs < 8
+        is_small = inputs < 32 or outputs < 8 or (self.repeats > 1 and inputs * outputs < 4096)
         if self.packed or is_small or not self.weight.isfinite().all():
             return self.exact()
         return self.stored("int8" if inputs < 1 << 16 else "bf16")

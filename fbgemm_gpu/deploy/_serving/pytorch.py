@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, fx, nn
 
 from fbgemm_gpu.deploy._serving.model import PYTORCH, OptimizedModel, Step
-from fbgemm_gpu.ops._checks import InputError
 
 
 def is_step(node: fx.Node) -> bool:
@@ -103,7 +102,7 @@ def _trying_first(part: OptimizedModel, original: Callable[..., Any]) -> Callabl
     def forward(*args: Any, **kwargs: Any) -> Any:
         try:
             return part(*args, **kwargs)
-        except (InputError, TypeError):  # code that was not traced may call it in any way
+        except (RuntimeError, TypeError):  # code that was not traced may call it in any way
             return original(*args, **kwargs)
 
     return forward
