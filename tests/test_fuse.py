@@ -171,6 +171,18 @@ def test_a_cross_layer_takes_mixed_precisions_without_a_copy():
     assert_close(actual, expected, rtol=2**-6, atol=2**-6)
 
 
+@pytest.mark.parametrize("autocast", [False, True])
+def test_wide_linear_layers_skip_zeros_on_avx2(autocast, isa):
+    model = Layer(nn.Sequential(nn.Linear(130, 256), nn.ReLU(inplace=True), nn.Linear(256, 128)))
+    for weight in model.parameters():
+        weight.data = small_numbers(*weight.shape)
+    x = small_numbers(131, 130)
+    expected, _ = step(model, x, autocast=autocast)
+    actual, names = step(fuse(model), x, autocast=autocast)
+    assert_close(actual, expected, rtol=0, atol=0)
+    assert ("_skipping_product" in names) == (isa == "avx2" and not autocast)
+
+
 def test_the_model_keeps_its_state_its_types_and_its_hooks():
     model, seen = Ranker(), []
     model.register_forward_hook(lambda module, *_: seen.append(module))

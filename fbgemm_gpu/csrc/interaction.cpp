@@ -1,5 +1,7 @@
 #include "fbgemm_cpu/interaction.h"
 
+#include <torch/csrc/stable/ops.h>
+
 #include "operands.h"
 
 namespace fbgemm_gpu {
@@ -60,6 +62,31 @@ std::tuple<Tensor, Tensor> dot_interaction_backward(const Tensor& grad, const Te
   return {to_dense.tensor, to_features.tensor};
 }
 
+// A transposed matrix needs no copy.
+Operand factor_of(const Tensor& given, const char* name) {
+  require_dims(given, name, 2);
+  if (given.is_contiguous() || given.stride(0) != 1 || given.stride(1) != given.size(0)) {
+    return Operand::first(given, name);
+  }
+  Operand turned = Operand::first(torch::stable::transpose(given, 0, 1), name);
+  static_cast<View&>(turned) = turned.transposed();
+  return turned;
+}
+
+Tensor skipping_product(const Tensor& a, const Tensor& b, const std::optional<Tensor>& bias,
+                        bool relu) {
+  const Operand left = factor_of(a, "a"), right = factor_of(b, "b");
+  require(size_of(left.type) >= 4, "a must be torch.float32 or torch.float64, not ",
+          dtype_text(a.scalar_type()));
+  require_dtype(b, "b", a.scalar_type());
+  require_shape(b, "b", {a.size(1), b.size(1)});
+  if (bias) require_shape(*bias, "bias", {b.size(1)});
+  const Operand output = left.output({a.size(0), b.size(1)});
+  const Operand shifts = bias ? left.with(*bias, "bias") : output;
+  fbgemm_cpu::skipping_product(left, right, bias ? shifts.data : nullptr, relu, output);
+  return output.tensor;
+}
+
 Operand nothing_like(const Tensor& first) {
   return Operand::first(empty({0}, first.scalar_type()), "first");
 }
@@ -108,6 +135,7 @@ std::tuple<Tensor, Tensor, Tensor> cross_backward(const Tensor& grad, const Tens
 STABLE_TORCH_LIBRARY_IMPL(fbgemm, CPU, m) {
   bind<"_dot_interaction", dot_interaction>(m);
   bind<"_dot_interaction_backward", dot_interaction_backward>(m);
+  bind<"_skipping_product", skipping_product>(m);
   bind<"_cross", cross>(m);
   bind<"_cross_backward", cross_backward>(m);
 }

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
+from fbgemm_gpu import _native
 from fbgemm_gpu.ops._checks import FLOAT_DTYPES
 
 ops = torch.ops.fbgemm
@@ -23,6 +24,8 @@ ops = torch.ops.fbgemm
 _STEPS_OF_PATIENCE = 3
 # Below this many elements, a kernel's call takes longer than the copies that it saves.
 _FEWEST_MULTIPLIED = 1 << 17
+# With a shorter side than this, listing the terms of a product takes what skipping zeros saves.
+_FEWEST_SKIPPING = 128
 _ROW_PRODUCTS = re.compile(r"(\w|\.\.\.)(\w)(\w),\1(\w)\3->\1\2\4")
 
 
@@ -39,6 +42,22 @@ def product_dtype(first: Tensor, second: Tensor) -> torch.dtype:
     if torch.is_autocast_enabled("cpu"):
         return torch.get_autocast_dtype("cpu")
     return torch.promote_types(first.dtype, second.dtype)
+
+
+def skipping_linear(x: Any, weight: Any, bias: Any = None, relu: bool = False) -> Tensor | None:
+    """A ReLU leaves zeros in the next layer's input, and in the last one's gradient."""
+    # With wider vectors, loading a weight for each multiplication may cost what skipping saves.
+    if torch.compiler.is_compiling() or _native.instruction_set() != "avx2":
+        return None
+    given = (x, weight) if bias is None else (x, weight, bias)
+    if not suit_kernels(*given) or torch.is_autocast_enabled("cpu") or not weight.requires_grad:
+        return None
+    if x.dim() != 2 or weight.dim() != 2 or any(own.dtype != torch.float32 for own in given):
+        return None
+    (rows, inputs), (outputs, width) = x.shape, weight.shape
+    is_worth = min(rows, inputs, outputs) >= _FEWEST_SKIPPING
+    fits = inputs == width and (bias is None or bias.shape == (outputs,))
+    return ops._skipping_product.default(x, weight.T, bias, relu) if is_worth and fits else None
 
 
 def _is_transpose(view: Tensor, of: Tensor) -> bool:
@@ -133,6 +152,7 @@ _RULES: dict[object, Any] = {
     Tensor.__matmul__: _Substitutes.product,
     torch.einsum: _Substitutes.einsum,
     Tensor.__getitem__: _Substitutes.selection,
+    nn.functional.linear: lambda _, *args: skipping_linear(*args),
     torch.mul: _Substitutes.multiplication,
     Tensor.mul: _Substitutes.multiplication,
     Tensor.__mul__: _Substitutes.multiplication,

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from fbgemm_gpu.nn._substitution import ops, product_dtype, suit_kernels
+from fbgemm_gpu.nn._substitution import ops, product_dtype, skipping_linear, suit_kernels
 
 
 def _pooled_features(self: Any, features: Any) -> Tensor:
@@ -52,9 +52,24 @@ def _low_rank_cross(self: Any, input: Tensor) -> Tensor | None:
     return _crossed(input, [([self.V_kernels[i], self.W_kernels[i]], self.bias[i]) for i in layers])
 
 
+def _perceptron(self: Any, input: Tensor) -> Tensor | None:
+    layer = self._linear
+    if self._activation_fn is not torch.relu or type(layer) is not torch.nn.Linear:
+        return None
+    # Whoever watches or replaces the layer's own call must get it.
+    is_watched = "forward" in vars(layer) or any(
+        getattr(layer, f"_{kind}_hooks")
+        or getattr(torch.nn.modules.module, f"_global_{kind}_hooks")
+        for kind in ("forward", "forward_pre", "backward", "backward_pre")
+    )
+    is_free = torch.is_grad_enabled() and not is_watched
+    return skipping_linear(input, layer.weight, layer.bias, True) if is_free else None
+
+
 FORWARDS: dict[str, Callable[..., Tensor | None]] = {
     "torchrec.models.dlrm.SparseArch.forward": _pooled_features,
     "torchrec.models.dlrm.InteractionArch.forward": _dot_interaction,
+    "torchrec.modules.mlp.Perceptron.forward": _perceptron,
     "torchrec.modules.crossnet.CrossNet.forward": _full_cross,
     "torchrec.modules.crossnet.LowRankCrossNet.forward": _low_rank_cross,
 }

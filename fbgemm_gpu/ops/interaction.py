@@ -1,4 +1,4 @@
-"""Dot interaction and cross layers, as `fbgemm_gpu.nn.fuse` puts them into a model."""
+"""Dot interaction, cross and linear layers, as `fbgemm_gpu.nn.fuse` puts them into a model."""
 
 from functools import reduce
 from typing import Any
@@ -67,6 +67,37 @@ def dot_interaction_backward(
 @shape_of(dot_interaction_backward)
 def _(grad: Tensor, dense: Tensor, features: Tensor, pairs: Tensor) -> tuple[Tensor, Tensor]:
     return dense.new_empty(dense.shape), features.new_empty(features.shape)
+
+
+@operator("_skipping_product(Tensor a, Tensor b, Tensor? bias, bool relu) -> Tensor")
+def skipping_product(a: Tensor, b: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
+    """``a @ b + bias``, and perhaps a ReLU. It is faster where `a` has many zeros."""
+    with torch.autocast(a.device.type, enabled=False):
+        result = a @ b if bias is None else torch.addmm(bias, a, b)
+    return result.relu() if relu else result
+
+
+@shape_of(skipping_product)
+def _(a: Tensor, b: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
+    return a.new_empty(a.shape[0], b.shape[1])
+
+
+def _save_operands(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:2], output if inputs[3] else None)
+
+
+@gradient_of(skipping_product, _save_operands)
+def _(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    (a, b, rectified), needs = ctx.saved_tensors, ctx.needs_input_grad
+    if rectified is not None:
+        grad = torch.ops.aten.threshold_backward.default(grad, rectified, 0)
+    product = ops._skipping_product.default
+    return (
+        product(grad, b.T, None, False) if needs[0] else None,
+        product(grad.T, a, None, False).T if needs[1] else None,
+        grad.sum(0) if needs[2] else None,
+        None,
+    )
 
 
 def _shifted(mixed: Tensor, bias: Tensor | None) -> Tensor:

@@ -38,6 +38,19 @@ def _():
         yield Case(grad.detach(), dense.detach(), features.detach(), pairs, peer=OURS)
 
 
+@cases("_skipping_product")
+def _():
+    shapes = [(5, 7, 3), (70, 230, 131), (33, 97, 512), (19, 8, 50), (0, 2, 3), (3, 0, 50)]
+    for i, (rows, depth, columns) in enumerate([*shapes, *shapes[1:3], (2, 3, 4)]):
+        dtype = FP64 if rows == 2 else FP32
+        a = numbers(dtype, depth, rows).T if i & 1 != i // 6 else numbers(dtype, rows, depth)
+        b = numbers(dtype, columns, depth).T if i & 2 else numbers(dtype, depth, columns)
+        bias = numbers(dtype, columns).detach() + 0.5 if i % 5 else None
+        a = a.detach().relu().requires_grad_(dtype == FP64)
+        yield Case(a, b, bias, i % 3 != 0, peer=OURS)
+    yield Case(numbers(FP32, 9, 9).relu(), 1 / numbers(FP32, 9, 64).sign(), None, False, peer=OURS)
+
+
 def cross_arguments():
     shapes = [(3, 5), (37, 1100), (70, 33), (1, 16), (0, 4), (4, 0)]
     typed = [(shape, MIXTURES[i % 4]) for i, shape in enumerate(shapes)]

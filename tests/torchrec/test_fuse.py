@@ -9,9 +9,10 @@ from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTens
 from torchrec.fx import symbolic_trace
 from torchrec.models.dlrm import DLRM, DLRM_DCN, InteractionArch
 from torchrec.modules.crossnet import CrossNet, LowRankCrossNet
+from torchrec.modules.mlp import Perceptron
 
 from fbgemm_gpu.nn import fuse
-from tests.test_fuse import step
+from tests.test_fuse import small_numbers, step
 
 KEYS = ["a", "b", "c"]
 
@@ -49,6 +50,18 @@ def test_a_step_gives_the_same_result_and_gradients(name, autocast):
     error = 8 * torch.finfo(torch.bfloat16 if autocast else torch.float32).eps
     for a, b in zip((actual, *ours), (expected, *gradients), strict=True):
         assert (a - b).norm() <= error * b.norm()
+
+
+def test_a_wide_perceptron_is_one_kernel_on_avx2_unless_its_layer_is_watched(isa):
+    model, x = Perceptron(128, 130), small_numbers(129, 128)
+    for weight in model.parameters():
+        weight.data = small_numbers(*weight.shape)
+    expected, _ = step(model, x)
+    actual, names = step(fuse(model), x)
+    assert_close(actual, expected, rtol=0, atol=0)
+    assert ("relu" in names) == (isa != "avx2")
+    model._linear.register_forward_hook(lambda _, inputs, output: output * 0)
+    assert not model(x).any()
 
 
 def test_features_that_arrive_in_another_order_are_put_in_order():

@@ -82,12 +82,16 @@ void dot_interaction_backward(View grad_output, const Vectors& vectors, Integers
           factors[pair.own] += term;
           factors[pair.mirrored] += term;
         }
-        multiply({factors.data(), kTypeOf<Real>, count, count},
-                 {stacked.data(), kTypeOf<Real>, count, dim},
-                 {sums.data(), kTypeOf<Real>, count, dim});
+        const View square = {factors.data(), kTypeOf<Real>, count, count};
+        const View all = {stacked.data(), kTypeOf<Real>, count, dim};
+        const View to_features = grads.features.row_range(sample, 1);
+        const int64_t first = kept > 0, rest = count - first;
+        multiply(square.row_range(0, first), all, {sums.data(), kTypeOf<Real>, first, dim});
+        multiply(square.row_range(first, rest), all,
+                 {place_of(to_features, sums.data() + kept), kTypeOf<Real>, rest, dim});
         for (int64_t i = 0; i < kept; ++i) sums[i] += given[i];
         write_run(sums.data(), grads.dense.row_range(sample, 1));
-        write_run(sums.data() + kept, grads.features.row_range(sample, 1));
+        narrow_run(sums.data() + kept, to_features);
       }
     });
   });

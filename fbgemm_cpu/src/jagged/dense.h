@@ -65,6 +65,9 @@ FBGEMM_PER_ISA(void softmax_floats(const View& values, float* output));
 FBGEMM_PER_ISA(void softmax_floats_backward(const View& grad_output, const float* output,
                                             float* grad));
 
+// Copies an FP32 block to rows that are `width` apart, with room for whole squares of lanes.
+FBGEMM_PER_ISA(void pack_rows(const View& block, float* packed, int64_t width));
+
 // Between row-major blocks, one of which is FP32.
 FBGEMM_PER_ISA(void convert_floats(const View& from, const View& to));
 FBGEMM_PER_ISA(void add_floats(const void* terms, FloatType type, int64_t count, float* sums));

@@ -85,12 +85,13 @@ FBGEMM_INLINE void transpose(Floats (&x)[kLanes]) {
   if constexpr (Rounds > 1) transpose<Rounds - 1>(x);
 }
 
-// Copies some columns to rows of kPanelColumns. `packed` has room for whole squares of lanes.
-void pack(const View& b, float* packed) {
+}  // namespace
+
+void pack_rows(const View& b, float* packed, int64_t width) {
   if (b.column_stride == 1) {
     for (int64_t k = 0; k < b.rows; ++k) {
       for_each_vector(b.columns, [&](int64_t j, auto lanes) {
-        store(packed + k * kPanelColumns + j, load(floats(b) + k * b.row_stride + j, lanes));
+        store(packed + k * width + j, load(floats(b) + k * b.row_stride + j, lanes));
       });
     }
     return;
@@ -105,12 +106,10 @@ void pack(const View& b, float* packed) {
       for (int i = 0; i < kLanes; ++i) x[i] = load(from + std::min(j + i, last) * stride, lanes);
       transpose(x);
 #pragma GCC unroll 16
-      for (int i = 0; i < kLanes; ++i) store(packed + (k + i) * kPanelColumns + j, x[i]);
+      for (int i = 0; i < kLanes; ++i) store(packed + (k + i) * width + j, x[i]);
     }
   }
 }
-
-}  // namespace
 
 void multiply_tiles(const View& a, const View& b, const View& c, Update update) {
   // Rows that lie far apart share few cache sets, which matters once several tiles read them.
@@ -119,7 +118,7 @@ void multiply_tiles(const View& a, const View& b, const View& c, Update update) 
   if (packs) packed.emplace((b.rows + kLanes) * kPanelColumns);
   for (int64_t column = 0; column < c.columns; column += kPanelColumns) {
     const int columns = std::min(kPanelColumns, c.columns - column);
-    if (packs) pack(b.column_range(column, columns), packed->data());
+    if (packs) pack_rows(b.column_range(column, columns), packed->data(), kPanelColumns);
     const Panel panel = {.b = packs ? packed->data() : floats(b) + column,
                          .b_stride = packs ? kPanelColumns : b.row_stride,
                          .a_row_stride = a.row_stride,
