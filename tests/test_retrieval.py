@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
 
+import fbgemm_gpu.nn as tables
+from fbgemm_gpu import optim
 from fbgemm_gpu.nn.functional import gather_dot, jagged_attention, sampled_softmax_loss, top_k
 from fbgemm_gpu.ops._segments import offsets_of
 from fbgemm_gpu.split_embedding_configs import SparseType
@@ -119,6 +121,73 @@ def test_a_search_sees_all_of_an_update_or_none():
         writer.join()
 
 
+@given(st.lists(st.tuples(st.booleans(), st.lists(st.integers(-40, 40), unique=True)), max_size=4))
+def test_a_growing_table_is_searched_by_raw_id(changes):
+    """Rows of a few whole numbers tie, and lie in no order of their ids."""
+    module, model = tables.DynamicEmbedding(4), {}
+    stream, served = tables.DeltaStream(module, "fp16"), tables.QuantizedDynamicEmbedding(4, "fp16")
+    served.apply_delta(stream.export())
+    for deletes, keys in changes:
+        ids, rows = torch.tensor(keys).long() << 50, torch.randint(-1, 2, (len(keys), 4)).float()
+        module.delete(ids) if deletes else module.set_rows(ids, rows)
+        model |= zip(ids.tolist(), rows, strict=True)
+        model = {id: row for id, row in model.items() if not (deletes and id in ids)}
+        served.apply_delta(stream.export(served.mark))
+        queries, exclude = torch.randint(-1, 2, (5, 4)).float(), ids[:3].expand(5, -1)
+        left = [(id, row) for id, row in model.items() if id not in exclude]
+        best = [sorted((-float(q @ row), id) for id, row in left) for q in queries]
+        best = [[(-x, id) for x, id in own + [(torch.inf, -1)] * 4][:4] for own in best]
+        for table in module, served:
+            scores, found = (x.tolist() for x in top_k(queries, table, 4, exclude=exclude))
+            assert [[*zip(*pair, strict=True)] for pair in zip(scores, found, strict=True)] == best
+
+
+def test_a_search_sees_all_of_a_delta_or_none():
+    module, ids = tables.DynamicEmbedding(8), torch.arange(5000) * 7919
+    stream, deltas = tables.DeltaStream(module, "fp32"), []
+    for value in range(1, 13):
+        mark = stream.mark
+        module.set_rows(ids[: 400 * value], torch.full((400 * value, 8), float(value)))
+        deltas.append(stream.export(mark))
+    served = tables.QuantizedDynamicEmbedding(8, "fp32")
+    served.apply_delta(deltas[0])
+    writer = threading.Thread(target=lambda: [served.apply_delta(x) for x in deltas[1:]])
+    writer.start()
+    while True:
+        is_last = not writer.is_alive()
+        scores, found = top_k(torch.ones(8) / 8, served, 5000)
+        assert scores[found >= 0].tolist() == [scores[0]] * 400 * int(scores[0])
+        if is_last:
+            break
+    assert scores[0] == 12
+
+
+@pytest.mark.parametrize("negatives", [(6, 11), (11,)])
+@pytest.mark.parametrize("kind", ["step", "backward", "collection", "dynamic"])
+def test_our_tables_train_as_a_dense_one_does(kind, negatives):
+    plain = nn.Embedding(40, 8)
+    module, options = tables.Embedding.from_pretrained(plain.weight.clone(), freeze=False), {}
+    weight = module.weight
+    if kind == "collection":
+        module = tables.EmbeddingBagCollection({"ads": (5, 8), "items": (40, 8), "z": (3, 8)})
+        weight, options = module.table("items").detach().copy_(plain.weight), {"table": "items"}
+    elif kind == "dynamic":
+        module = tables.DynamicEmbedding(8, "adagrad", 0.1, eps=0.5)
+        module.set_rows(torch.arange(40), plain.weight.detach())
+    optimizers = (
+        torch.optim.Adagrad(plain.parameters(), 0.1, eps=0.5),
+        optim.Adagrad(module.parameters(), 0.1, eps=0.5, in_backward=kind == "backward"),
+    )
+    for _ in range(3):
+        queries, ids = torch.randn(6, 8), (torch.randint(40, (6,)), torch.randint(40, negatives))
+        for table, named, optimizer in zip((plain, module), ({}, options), optimizers, strict=True):
+            optimizer.zero_grad()
+            sampled_softmax_loss(queries, table, *ids, normalize=True, **named).backward()
+            optimizer.step()
+    assert_close(module.get_rows(torch.arange(40)) if kind == "dynamic" else weight, plain.weight)
+    assert_close(top_k(queries, module, 3, **options), top_k(queries, plain, 3))
+
+
 def fused(pooling):
     specs = [(rows, 8, EmbeddingLocation.HOST, ComputeDevice.CPU) for rows in (5, 40)]
     module = SplitTableBatchedEmbeddingBagsCodegen(specs, pooling_mode=pooling, learning_rate=1)
@@ -132,6 +201,8 @@ def fused(pooling):
         lambda: fused(PoolingMode.NONE),
         lambda: (module := nn.Embedding(40, 8, sparse=True), None, module.weight),
         lambda: (module := nn.EmbeddingBag(40, 8), None, module.weight),
+        lambda: (module := nn.Embedding(40, 8), None, module.weight),
+        lambda: (module := tables.Embedding(40, 8), None, module.weight),
     ],
 )
 def test_a_module_is_trained_as_by_its_own_lookup(make):
@@ -148,7 +219,9 @@ def test_a_module_is_trained_as_by_its_own_lookup(make):
     assert getattr(module, "sparse", False) == (weight.grad is not None and weight.grad.is_sparse)
 
 
-@given(st.booleans(), st.booleans(), st.booleans(), st.sampled_from([6, 500]), st.integers(0, 2))
+@given(
+    st.booleans(), st.booleans(), st.booleans(), st.sampled_from([6, 40, 500]), st.integers(0, 2)
+)
 def test_sampled_softmax_loss_is_its_formula(shares, normalize, masks, height, log_q_dims):
     inputs = [torch.randn(n, 5).requires_grad_() for n in (9, height)]
     inputs.append(torch.tensor(0.7, requires_grad=True))
@@ -232,6 +305,10 @@ def test_a_compiled_model_gives_the_same_loss_and_gradients():
     )
 
 
+def collection():
+    return tables.EmbeddingBagCollection({"a": (3, 12), "b": (4, 12)})
+
+
 def attend(**options):
     return jagged_attention(*torch.ones(3, 4, 2, 5), torch.tensor([0, 4]), **options)
 
@@ -261,6 +338,11 @@ def attend(**options):
         (
             lambda q: sampled_softmax_loss(q, q, q[:, 0].long(), q.long(), temperature=0),
             "temperature",
+        ),
+        (lambda q: top_k(q, collection(), 1), r"must be one of \['a', 'b'\]"),
+        (
+            lambda q: gather_dot(q, collection(), q.long() * 3, table="a"),
+            r"\[3\], outside \[0, 3\)",
         ),
         (lambda q: attend(activation="relu"), "softmax or silu"),
         (lambda q: attend(position_bias=q[0]), "odd number of entries, not 12"),

@@ -5,6 +5,7 @@
 
 #include "fbgemm_cpu/training.h"
 #include "operands.h"
+#include "search.h"
 #include "tbe_arguments.h"
 
 namespace fbgemm_gpu {
@@ -137,20 +138,9 @@ std::tuple<Tensor, Tensor> top_k(const Tensor& queries, const Tensor& stored,
   const StoredRows rows(stored, layout, width_of(queries));
   require(!rows.is_double(), "rows cannot be torch.float64");
   require(k >= 0 && k <= rows.table.rows, "k is ", k, ", outside [0, ", rows.table.rows, "]");
-  require(exclude.has_value() == offsets.has_value(), "exclude and exclude_offsets go together");
-  const Tensor vectors = rows.widened(queries, "queries");
-  fbgemm_cpu::Search search{data<float>(vectors), queries.size(0), k};
-  std::optional<Argument> excluded, bounds;
-  if (exclude) {
-    search.excluded = excluded.emplace(*exclude, "exclude");
-    search.excluded_offsets = bounds.emplace(*offsets, "exclude_offsets");
-    require_size(bounds->size, "the size of exclude_offsets", search.count + 1,
-                 "the number of queries + 1");
-  }
-  const Tensor scores = empty({search.count, k}, ScalarType::Float);
-  const Tensor ids = empty({search.count, k}, ScalarType::Long);
-  fbgemm_cpu::top_k(rows.bytes, rows.table, search, data<float>(scores), data<int64_t>(ids));
-  return {scores, ids};
+  return searched(queries, k, exclude, offsets, [&](const auto&... arguments) {
+    fbgemm_cpu::top_k(rows.bytes, rows.table, arguments...);
+  });
 }
 
 Tensor gather_dot(const Tensor& queries, const Tensor& stored, const OptionalTensor& layout,

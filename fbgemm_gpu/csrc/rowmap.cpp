@@ -4,6 +4,7 @@
 
 #include <deque>
 
+#include "search.h"
 #include "tbe_arguments.h"
 
 namespace fbgemm_gpu {
@@ -144,6 +145,21 @@ Tensor look_up_ids(const std::vector<Tensor>& map, const Tensor& layout, const T
   return output;
 }
 
+std::tuple<Tensor, Tensor> search_ids(const Tensor& queries, const std::vector<Tensor>& map,
+                                      const Tensor& layout, int64_t k,
+                                      const OptionalTensor& exclude,
+                                      const OptionalTensor& offsets) {
+  require_dims(queries, "queries", 2);
+  const Tensor dense = fbgemm_gpu::contiguous(layout);
+  const auto features = features_of(dense);
+  require(features.size() == 1, "layout must describe 1 table, not ", features.size());
+  require_size(features[0].dim, "the width of the rows", queries.size(1), "that of the queries");
+  fbgemm_cpu::require_not_negative(k, "k");
+  return searched(queries, k, exclude, offsets, [&](const auto&... arguments) {
+    TensorMap(map)->top_k(features[0], arguments...);
+  });
+}
+
 Tensor count_sightings(const Tensor& sketch, const Tensor& ids) {
   require_dtype(sketch, "sketch", ScalarType::Byte);
   require(sketch.dim() == 2 && sketch.size(1) == 64, "sketch must have rows of 64");
@@ -162,6 +178,7 @@ STABLE_TORCH_LIBRARY_IMPL(fbgemm, CPU, m) {
   bind<"_rowmap_read", read_ids>(m);
   bind<"_rowmap_write", write_ids>(m);
   bind<"_rowmap_lookup", look_up_ids>(m);
+  bind<"_rowmap_top_k", search_ids>(m);
   bind<"_count_sightings", count_sightings>(m);
 }
 

@@ -142,11 +142,15 @@ class EmbeddingBagCollection(PickledModule):
 
     def table(self, name: str) -> Tensor:
         """A view of one table, [rows, dimension]."""
+        stack, part = self._stack_of(name)
+        return stack.get_parameter("weight")[part.start : part.stop]
+
+    def _stack_of(self, name: str) -> tuple[nn.Module, range]:
         for dim, own in self._stacked.items():
             first = 0
             for other, rows in own.items():
                 if other == name:
-                    return self.stacks[str(dim)].get_parameter("weight")[first : first + rows]
+                    return self.stacks[str(dim)], range(first, first + rows)
                 first += rows
         raise KeyError(f"there is no table {name!r}")
 

@@ -7,7 +7,13 @@ from torch import Tensor, nn
 
 from fbgemm_gpu._core.errors import UsageError, ensure
 from fbgemm_gpu._core.module import TableModule
+from fbgemm_gpu.nn._collection import EmbeddingBagCollection
+from fbgemm_gpu.nn._dynamic import _DynamicTable
+from fbgemm_gpu.nn._dynamic_serving import _ServedTable
+from fbgemm_gpu.nn._embedding import Embedding
 from fbgemm_gpu.ops.tbe._plan import UNPOOLED
+
+ops = torch.ops.fbgemm
 
 
 class Stored(NamedTuple):
@@ -18,22 +24,43 @@ class Stored(NamedTuple):
 
 
 class ItemTable:
-    def __init__(self, holder: Any, table: int | None) -> None:
+    def __init__(self, holder: Any, table: int | str | None) -> None:
         ensure(
             isinstance(holder, Tensor | nn.Module),
             f"the table must be a tensor or an embedding module, not a {type(holder).__name__}",
         )
+        self._part: range | None = None  # its rows, in a module that stacks several tables
+        if isinstance(holder, EmbeddingBagCollection):
+            names = sorted(set(holder.features.values()))
+            table = names[0] if table is None and len(names) == 1 else table
+            ensure(table in names, f"table is {table!r}, but must be one of {names}")
+            holder, self._part = holder._stack_of(str(table))
+            table = None
         # Of a module of several tables, the first feature that reads this one.
         tables = getattr(holder, "feature_table_map", [0])
         count = max(tables) + 1
         ensure(table is not None or count == 1, f"there are {count} tables: say which, as table=")
-        ensure((table or 0) in tables, f"table is {table}, outside [0, {count})")
+        ensure((table or 0) in tables, f"table is {table!r}, outside [0, {count})")
         self._holder, self._feature = holder, list(tables).index(table or 0)
 
-    def stored(self) -> Stored:
+    def search(self, queries: Tensor, k: int, *excluded: Tensor | None) -> tuple[Tensor, Tensor]:
         holder = self._holder
+        if not isinstance(holder, _DynamicTable | _ServedTable):
+            return ops._top_k.default(queries, *self.stored(), k, *excluded)
+        rest = holder._layout, k, *(None if x is None else x.cpu() for x in excluded)
+        if isinstance(holder, _ServedTable):
+            scores, ids = ops._rowmap_top_k.default(queries.cpu(), holder._map, *rest)
+        else:
+            with holder._rows.lock:  # which a training step holds
+                scores, ids = ops._rowmap_top_k.default(
+                    queries.cpu(), holder._rows.map.tensors, *rest
+                )
+        return scores.to(queries.device), ids.to(queries.device)
+
+    def stored(self) -> Stored:
+        holder, part = self._holder, self._part
         if isinstance(holder, nn.Embedding | nn.EmbeddingBag):
-            return Stored(holder.weight)
+            return Stored(holder.weight if part is None else holder.weight[part.start : part.stop])
         if isinstance(holder, Tensor):
             # Such rows start with their scale and bias, and would be misread without a sign of it.
             is_of_module = holder.dtype == torch.uint8 and holder._base is not None
@@ -45,8 +72,8 @@ class ItemTable:
             return Stored(holder)
         if not (isinstance(holder, TableModule) and holder._has_a_row_for_each_id()):
             raise UsageError(
-                f"this {type(holder).__name__} does not hold the row of each id at that place in "
-                "memory: it is pruned, keyed by raw ids, on disk, or not yet allocated"
+                f"a {type(holder).__name__} cannot be searched, or not while it is pruned, on disk "
+                "or unallocated: pass its rows as a matrix"
             )
         weights, feature = holder._own_weights().detach(), self._feature
         return Stored(weights.view(torch.uint8), holder._layout[feature : feature + 1])
@@ -56,6 +83,13 @@ class ItemTable:
         holder = self._holder
         if isinstance(holder, TableModule):
             return holder._own_weights().dtype == torch.uint8 and holder._has_a_row_for_each_id()
+        if type(holder) in (nn.Embedding, Embedding):
+            if holder.max_norm is not None or holder._forward_hooks or holder._forward_pre_hooks:
+                return False
+            is_dense = (
+                not (holder.sparse or holder.scale_grad_by_freq) and holder.padding_idx is None
+            )
+            return is_dense or not (holder.weight.requires_grad and torch.is_grad_enabled())
         return isinstance(holder, Tensor)
 
     def rows_at(self, ids: Tensor, dim: int) -> Tensor:
@@ -66,7 +100,11 @@ class ItemTable:
             if rows.dtype != torch.uint8:
                 return nn.functional.embedding(ids, rows)
             ones = rows.new_ones((count, 1), dtype=torch.float32)
-            return torch.ops.fbgemm._gather_dot_to_queries(ones, rows, layout, ids[:, None], dim)
+            return ops._gather_dot_to_queries(ones, rows, layout, ids[:, None], dim)
+        if (part := self._part) is not None:
+            outside = ids[(ids < 0) | (ids >= len(part))][:1].tolist()
+            ensure(not outside, f"the ids hold {outside}, outside [0, {len(part)})")
+            ids = ids + part.start
         if not hasattr(holder, "feature_table_map"):
             return holder(ids[:, None]).flatten(1)  # which is one id to a bag, if there are bags
         dims, feature = holder._feature_dims, self._feature

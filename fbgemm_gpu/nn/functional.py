@@ -27,16 +27,17 @@ def top_k(
     *,
     exclude: Tensor | None = None,
     exclude_offsets: Tensor | None = None,
-    table: int | None = None,
+    table: int | str | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The `k` rows with the largest inner products, searched exactly and where they lie.
 
     Args:
         queries: [..., D].
         rows: [E, D] floats, the bytes of a rowwise quantize operator, or an embedding module.
+            One that is keyed by raw ids gives those, and may have fewer than `k` rows.
         exclude: ids to leave out, as [..., M]. Those that are no row, such as -1, are ignored.
         exclude_offsets: [Q + 1], which bound each query's part of a flat `exclude`.
-        table: which of a module's tables, if it has several.
+        table: the number or name of one of a module's tables, if it has several.
 
     Returns:
         FP32 scores and int64 ids, both [..., k], from the best down. Of equal scores the lower id
@@ -52,19 +53,25 @@ def top_k(
             f"for each of the queries, {list(queries.shape)}",
         )
         exclude_offsets = torch.arange(count + 1, device=exclude.device) * exclude.shape[-1]
-    flat, stored = queries.reshape(count, queries.shape[-1]), ItemTable(rows, table).stored()
-    scores, ids = _ops._top_k.default(flat, *stored, k, exclude, exclude_offsets)
+    flat = queries.reshape(count, queries.shape[-1])
+    scores, ids = ItemTable(rows, table).search(flat, k, exclude, exclude_offsets)
     return scores.view(*leading, k), ids.view(*leading, k)
 
 
 def _distinct_rows(items: ItemTable, ids: Tensor, dim: int) -> tuple[Stored, Tensor]:
     """The rows that `ids` name, each once, and the ids' places among them."""
-    distinct, places = ids.unique(return_inverse=True)
-    return Stored(items.rows_at(distinct, dim)), places
+    if ids.is_cpu and not torch.compiler.is_compiling():
+        one = torch.arange(2, device="cpu")  # bounds one table, one group and one bag
+        distinct, places = _ops.jagged_unique_indices(one, one, one * ids.numel(), ids.flatten())[
+            2:
+        ]
+    else:
+        distinct, places = ids.unique(return_inverse=True)
+    return Stored(items.rows_at(distinct, dim)), places.view_as(ids)
 
 
 def gather_dot(
-    queries: Tensor, weight: Tensor | nn.Module, ids: Tensor, *, table: int | None = None
+    queries: Tensor, weight: Tensor | nn.Module, ids: Tensor, *, table: int | str | None = None
 ) -> Tensor:
     """``(weight[ids] * queries[:, None]).sum(2)``, without the [N, K, D] tensor in either pass.
 
@@ -73,7 +80,7 @@ def gather_dot(
         weight: [E, D] floats, whose gradient is dense, or quantized bytes as for `top_k`. An
             embedding module is trained as by its own lookup: sparsely, or in the backward pass.
         ids: [N, K].
-        table: which of a module's tables, if it has several.
+        table: the number or name of one of a module's tables, if it has several.
 
     Returns:
         [N, K], summed in FP32 or FP64.
@@ -100,10 +107,14 @@ def _own_logits(queries: Tensor, items: ItemTable, ids: Tensor, normalize: bool)
         normalize and (stored.rows.dtype == torch.uint8 or stored.rows.shape[0] > ids.numel())
     ):
         stored, ids = _distinct_rows(items, ids, queries.shape[1])
-    logits = _ops._gather_dot.default(queries, *stored, ids)
     if not normalize:
-        return logits
-    return logits * _norms(stored.rows).reciprocal().index_select(0, ids.flatten()).view_as(ids)
+        return _ops._gather_dot.default(queries, *stored, ids)
+    # Scaling a logit costs about as much as scaling 8 values of a row.
+    scales = _norms(stored.rows).reciprocal()
+    if stored.rows.numel() <= 8 * ids.numel():
+        return _ops._gather_dot.default(queries, stored.rows * scales[:, None], None, ids)
+    logits = _ops._gather_dot.default(queries, *stored, ids)
+    return logits * scales.index_select(0, ids.flatten()).view_as(ids)
 
 
 def _shared_logits(queries: Tensor, items: ItemTable, ids: Tensor, normalize: bool) -> Tensor:
@@ -111,9 +122,8 @@ def _shared_logits(queries: Tensor, items: ItemTable, ids: Tensor, normalize: bo
     count, dim = queries.shape
     rows = items.rows_at(ids, dim)
     ensure(rows.shape[1] == dim, f"the rows have {rows.shape[1]} columns, but the queries {dim}")
-    dtype = torch.promote_types(queries.dtype, torch.float32)
-    queries, rows = queries.to(dtype), (rows / _norms(rows)[:, None] if normalize else rows)
-    targets, negatives = rows.to(dtype).split([count, ids.shape[0] - count])
+    rows = rows / _norms(rows)[:, None] if normalize else rows
+    targets, negatives = rows.to(queries.dtype).split([count, ids.shape[0] - count])
     return torch.cat([(queries * targets).sum(1, keepdim=True), queries @ negatives.T], 1)
 
 
@@ -128,7 +138,7 @@ def sampled_softmax_loss(
     log_q: Tensor | None = None,
     remove_accidental_hits: bool = True,
     reduction: Literal["mean", "sum", "none"] = "mean",
-    table: int | None = None,
+    table: int | str | None = None,
 ) -> Tensor:
     """The cross-entropy of each query's target, among that and some sampled negatives.
 
@@ -152,20 +162,23 @@ def sampled_softmax_loss(
         f"for N = {count} queries, targets must be [N] and negatives [N, K] or [K], not "
         f"{list(targets.shape)} and {list(negatives.shape)}",
     )
-    if not isinstance(temperature, Tensor):
+    if isinstance(temperature, Tensor):
+        ensure(temperature.numel() == 1, f"temperature has shape {list(temperature.shape)}")
+        temperature = temperature.reshape(())
+    else:
         ensure(finite_number(temperature, "temperature", 0), "temperature must not be 0")
+    queries = queries.to(torch.promote_types(queries.dtype, torch.float32)) / temperature
     if negatives.dim() == 1:
         logits = _shared_logits(queries, items, torch.cat([targets, negatives]), normalize)
     else:
         logits = _own_logits(queries, items, torch.cat([targets[:, None], negatives], 1), normalize)
-    logits = logits / temperature
     if log_q is not None:
         if log_q.dim() == 1:
             log_q = torch.cat([log_q[targets, None], log_q[negatives].expand(count, -1)], 1)
         logits = logits - log_q.expand_as(logits)
     if remove_accidental_hits:
         is_hit = nn.functional.pad(negatives == targets[:, None], (1, 0))
-        logits = logits.masked_fill(is_hit, -torch.inf)
+        logits = logits.masked_fill_(is_hit, -torch.inf)
     first = targets.new_zeros(count, dtype=torch.int64)
     return nn.functional.cross_entropy(logits, first, reduction=reduction)
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from fbgemm_gpu.ops._checks import FLOAT_DTYPES, InputError, require, require_dims, require_dtype
 from fbgemm_gpu.ops._features import flat_integers
@@ -22,12 +23,14 @@ from fbgemm_gpu.ops._segments import check_indices, check_offsets, segment_ids
 from fbgemm_gpu.ops.jagged._common import (
     REAL_DTYPES,
     gradients,
+    require_not_negative,
     require_shape,
     require_size,
     widened,
 )
+from fbgemm_gpu.ops.rowmap._index import FREE, LAST_SLOT, Index
 from fbgemm_gpu.ops.tbe._codecs import decode
-from fbgemm_gpu.ops.tbe._layout import CODE_BITS, DTYPES, Feature, bytes_of, features_of
+from fbgemm_gpu.ops.tbe._layout import CODE_BITS, DTYPES, Feature, as_layout, bytes_of, features_of
 
 ops = torch.ops.fbgemm
 
@@ -131,6 +134,42 @@ def top_k(
 def _(queries: Tensor, rows: Tensor, layout: Any, k: int, *rest: Any) -> tuple[Tensor, Tensor]:
     shape = queries.shape[0], k
     return rows.new_empty(shape, dtype=torch.float32), rows.new_empty(shape, dtype=torch.int64)
+
+
+@without_derivative
+@operator(
+    "_rowmap_top_k(Tensor queries, Tensor[] map, Tensor layout, SymInt k, Tensor? exclude, "
+    "Tensor? exclude_offsets) -> (Tensor, Tensor)"
+)
+def top_k_by_id(
+    queries: Tensor,
+    map: list[Tensor],
+    layout: Tensor,
+    k: int,
+    exclude: Tensor | None,
+    exclude_offsets: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """As `_top_k` in the first plane of a row map, by raw id. `k` may exceed the rows."""
+    index = Index(map)
+    require(bool(index.planes), "the map has no plane of rows")
+    require_not_negative(k, "k")
+    slots = (index.headers[: int(index.counts[LAST_SLOT]) + 1, 1] != FREE).nonzero()[:, 0]
+    ids, order = index.headers[slots, 0].sort()
+    rows, found = index.planes[0][slots[order]], min(k, len(ids))
+    place = {"offset": 0, "rows": len(rows), "stride": rows.shape[1]}
+    layout = as_layout([feature._replace(**place) for feature in features_of(layout)])
+    if exclude is not None:
+        exclude = flat_integers(exclude, "exclude").contiguous()
+        exclude = torch.searchsorted(ids, exclude).where(torch.isin(exclude, ids), -1)
+    scores, places = top_k(queries, rows.flatten(), layout, found, exclude, exclude_offsets)
+    ids = pad(ids, (0, 1), value=-1)[pad(places, (0, k - found), value=-1)]
+    return pad(scores, (0, k - found), value=-torch.inf), ids
+
+
+@shape_of(top_k_by_id)
+def _(queries: Tensor, map: Any, layout: Any, k: int, *rest: Any) -> tuple[Tensor, Tensor]:
+    ids = queries.new_empty((queries.shape[0], k), dtype=torch.int64)
+    return ids.new_empty(ids.shape, dtype=torch.float32), ids
 
 
 def check_ids(ids: Tensor, count: int) -> None:

@@ -79,6 +79,22 @@ def _():
         yield case(map, layout, rows, offsets * (count // 12), None, 0, 8, 0, spans, terms=count)
 
 
+@cases("_rowmap_top_k")
+def _():
+    """Whole numbers keep the scores exact, and make them tie."""
+    layout = as_layout([Feature(0, 0, 0, 4, 16, RowFormat.FP32)])
+    for rows, count, k in (30, 2, 5), (30, 6, 40), (0, 1, 2), (3000, 5, 3):
+        map, ids = used_map(rows, (16,), spare_slots=2)
+        map[3][1:] = torch.randint(-1, 2, (len(map[3]) - 1, 4)).float().view(torch.uint8)
+        excluded = some_of(ids, 7 * count), torch.arange(count + 1) * 7
+        queries = torch.randint(-2, 3, (count, 4)).float()
+
+        def is_defined(_, given, own, *rest, map=map):
+            return case(map).is_defined(given) and own.tolist() == layout.tolist()
+
+        yield Case(queries, map, layout, k, *excluded, peer=OURS, is_defined=is_defined)
+
+
 @cases("_count_sightings")
 def _():
     for lines, ids, count in (4, 9, 40), (1, 50, 300), (2, 1, 300), (1, 1, 0):

@@ -7,7 +7,7 @@
 #include <span>
 
 #include "fbgemm_cpu/delta.h"
-#include "fbgemm_cpu/embedding.h"
+#include "fbgemm_cpu/retrieval.h"
 
 namespace fbgemm_cpu {
 
@@ -86,6 +86,9 @@ class RowMap {
   /// only the dimension and the format. With a span for each feature, its indices count from that
   /// span's first id: -1 then stands for no row, and any other outside the span throws.
   void lookup(const Batch& batch, FloatArray output, std::span<const Span> spans = {}) const;
+
+  /// As fbgemm_cpu::top_k(), in the same way, among the ids that have a row. `k` may exceed them.
+  void top_k(Feature table, const Search& search, float* scores, int64_t* ids) const;
 
  private:
   void require_record_bytes(int64_t given) const;

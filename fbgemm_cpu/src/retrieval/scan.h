@@ -3,10 +3,10 @@
 
 #include <algorithm>
 #include <bit>
+#include <cfloat>
 #include <cmath>
-#include <functional>
 
-#include "fbgemm_cpu/embedding.h"
+#include "fbgemm_cpu/rowmap.h"
 #include "runtime/dispatch.h"
 
 namespace fbgemm_cpu {
@@ -21,24 +21,37 @@ inline float score_of(uint32_t rank) {
   return std::bit_cast<float>(rank ^ ((int32_t(~rank) >> 31) | INT32_MIN));
 }
 
-// A rank, and then the complement of a row's number within its scan. The better is the greater.
-using Candidate = uint64_t;
+// The better is the lesser.
+struct Candidate {
+  bool operator<(const Candidate& other) const {
+    return rank != other.rank ? rank > other.rank : id < other.id;
+  }
+
+  uint32_t rank;
+  int64_t id;
+};
 
 // One query's best rows. They gather unsorted, and the worse half is dropped when room runs out.
 struct Selection {
-  // Rows come in the order of their ids, so one whose score is at most `threshold` need not come.
-  void offer(float score, int64_t first_row, uint32_t row, float& threshold) {
-    if (std::binary_search(excluded.begin(), excluded.end(), first_row + row)) return;
-    candidates[size++] = Candidate{rank_of(score)} << 32 | ~row;
+  // A row whose score is at most `threshold` need not come.
+  void offer(float score, int64_t row, float& threshold) {
+    if (headers && headers[row].usage == RowMap::kFree) return;
+    const int64_t id = headers ? headers[row].id : row;
+    if (std::binary_search(excluded.begin(), excluded.end(), id)) return;
+    candidates[size++] = {rank_of(score), id};
     if (size < 2 * k) return;
-    std::nth_element(candidates, candidates + k - 1, candidates + size, std::greater());
+    std::nth_element(candidates, candidates + k - 1, candidates + size);
     size = k;
-    threshold = score_of(candidates[k - 1] >> 32);
+    const uint32_t worst = candidates[k - 1].rank;
+    threshold = score_of(worst);
+    // Raw ids come in no order, so a later row may still win a tie.
+    if (headers) threshold = threshold == 0 ? -FLT_MIN : score_of(worst - 1);
   }
 
   Candidate* candidates;  // room for 2k, or for all rows
   int64_t k, size;
   std::span<const int64_t> excluded;  // ascending
+  const RowMap::Header* headers;      // null if a row's id is its number
 };
 
 struct RowScan {

@@ -49,7 +49,7 @@ void scan_for_few(const RowScan& scan) {
         if (!any(passes(load(&scores[start], lanes), splat(threshold)))) return;
         for (int64_t i = start; i < start + lanes.count; ++i) {
           if (scores[i] <= threshold) continue;
-          scan.selections[q].offer(scores[i], scan.first_row, first + i, threshold);
+          scan.selections[q].offer(scores[i], scan.first_row + first + i, threshold);
         }
       });
     }
@@ -86,7 +86,7 @@ void scan_for_many(const RowScan& scan) {
         if (!any(found)) continue;
         for (int64_t q = 0; q < std::min(columns, count - start); ++q) {
           if (row[q] <= own[q]) continue;
-          scan.selections[start + q].offer(row[q], scan.first_row, first + i, own[q]);
+          scan.selections[start + q].offer(row[q], scan.first_row + first + i, own[q]);
         }
       }
     }
