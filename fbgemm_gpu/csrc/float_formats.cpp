@@ -1,6 +1,6 @@
 #include "fbgemm_cpu/float_formats.h"
 
-#include "binding.h"
+#include "blocks.h"
 
 namespace fbgemm_gpu {
 namespace {
@@ -9,84 +9,101 @@ using fbgemm_cpu::Fp8Format;
 using fbgemm_cpu::Mx4Format;
 using fbgemm_cpu::Mx4Rounding;
 
-// A contiguous input, read as rows along its last dimension.
-struct Rows {
-  explicit Rows(const Tensor& input) : tensor(contiguous(input)), sizes(sizes_of(input)) {
-    require(!sizes.empty(), "input must be at least 1-D, but has shape []");
-    columns = sizes.back();
-    for (size_t i = 0; i + 1 < sizes.size(); ++i) count *= sizes[i];
-  }
+int64_t columns_in(const Tensor& input) {
+  require(input.dim() > 0, "input must be at least 1-D, but has shape []");
+  return input.sizes().back();
+}
 
-  Tensor with_columns(int64_t new_columns, ScalarType dtype) {
-    sizes.back() = new_columns;
-    return empty(sizes, dtype);
-  }
+Tensor with_columns(const Tensor& input, int64_t columns, ScalarType dtype) {
+  std::vector<int64_t> sizes = sizes_of(input);
+  sizes.back() = columns;
+  return empty(sizes, dtype);
+}
 
-  Tensor tensor;
-  std::vector<int64_t> sizes;
-  int64_t count = 1, columns;
-};
-
-Tensor quantize_hfp8(const Tensor& strided, int64_t ebits, int64_t bias, double max_pos) {
-  const FloatType type = float_type(strided, "input");
-  const Tensor input = contiguous(strided), output = empty(sizes_of(input), ScalarType::Byte);
-  fbgemm_cpu::quantize_hfp8(raw_data(input), type, input.numel(), {ebits, bias}, max_pos,
-                            data<uint8_t>(output));
+// Calls body(input, count, output) on runs of elements.
+template <class Body>
+Tensor elementwise(const Tensor& input, ScalarType dtype, Body body) {
+  const Tensor output = empty(sizes_of(input), dtype);
+  const int64_t size = output.element_size();
+  in_blocks<false>(input,
+                   [&, out = data<uint8_t>(output)](const void* in, int64_t first, int64_t count) {
+                     body(in, count, out + first * size);
+                   });
   return output;
 }
 
-Tensor dequantize_hfp8(const Tensor& strided, int64_t ebits, int64_t bias) {
-  require_dtype(strided, "input", ScalarType::Byte);
-  const Tensor input = contiguous(strided), output = empty(sizes_of(input), ScalarType::Float);
-  fbgemm_cpu::dequantize_hfp8(data<uint8_t>(input), input.numel(), {ebits, bias},
-                              data<float>(output));
-  return output;
+Tensor quantize_hfp8(const Tensor& input, int64_t ebits, int64_t bias, double max_pos) {
+  const FloatType type = float_type(input, "input");
+  return elementwise(input, ScalarType::Byte, [&](const void* in, int64_t count, uint8_t* out) {
+    fbgemm_cpu::quantize_hfp8(in, type, count, {ebits, bias}, max_pos, out);
+  });
+}
+
+Tensor dequantize_hfp8(const Tensor& input, int64_t ebits, int64_t bias) {
+  require_dtype(input, "input", ScalarType::Byte);
+  return elementwise(input, ScalarType::Float, [&](const void* in, int64_t count, void* out) {
+    fbgemm_cpu::dequantize_hfp8(as_bytes(in), count, {ebits, bias}, static_cast<float*>(out));
+  });
 }
 
 Tensor widened(const Tensor& input) {
-  float_type(input, "input");
-  return contiguous_as(input, ScalarType::Float);
+  const bool is_wide = float_type(input, "input") == FloatType::fp32;
+  return is_wide ? input : contiguous_as(input, ScalarType::Float);
 }
 
-Tensor quantize_bfloat16(const Tensor& strided) {
-  const Tensor input = widened(strided), output = empty(sizes_of(input), ScalarType::BFloat16);
-  fbgemm_cpu::quantize_bfloat16(data<float>(input), input.numel(),
-                                data<fbgemm_cpu::BFloat16>(output));
-  return output;
+FloatType type_of_output(ScalarType dtype) {
+  if (dtype == ScalarType::Float) return FloatType::fp32;
+  return dtype == ScalarType::Half ? FloatType::fp16 : FloatType::bf16;
 }
 
-Tensor saturating_cast(const Tensor& strided, int64_t output_dtype) {
-  const Tensor input = widened(strided);
-  const Tensor output = empty(sizes_of(input), output_dtype_of(output_dtype));
-  fbgemm_cpu::saturating_cast(data<float>(input), input.numel(), raw_data(output),
-                              float_type(output, "output"));
-  return output;
+Tensor quantize_bfloat16(const Tensor& input) {
+  return elementwise(widened(input), ScalarType::BFloat16,
+                     [](const void* in, int64_t count, void* out) {
+                       fbgemm_cpu::quantize_bfloat16(static_cast<const float*>(in), count,
+                                                     static_cast<fbgemm_cpu::BFloat16*>(out));
+                     });
+}
+
+Tensor saturating_cast(const Tensor& input, int64_t output_dtype) {
+  const ScalarType dtype = output_dtype_of(output_dtype);
+  return elementwise(widened(input), dtype, [&](const void* in, int64_t count, void* out) {
+    fbgemm_cpu::saturating_cast(static_cast<const float*>(in), count, out, type_of_output(dtype));
+  });
 }
 
 Tensor quantize_fp8(const Tensor& input, Fp8Format format) {
   const FloatType type = float_type(input, "input");
-  Rows rows(input);
-  const Tensor output = rows.with_columns(format.row_bytes(rows.columns), ScalarType::Byte);
-  fbgemm_cpu::quantize_fp8(raw_data(rows.tensor), type, rows.count, rows.columns, format,
-                           data<uint8_t>(output));
+  const int64_t columns = columns_in(input), bytes = format.row_bytes(columns);
+  const Tensor output = with_columns(input, bytes, ScalarType::Byte);
+  in_blocks(input, [&, out = data<uint8_t>(output)](const void* in, int64_t first, int64_t rows) {
+    fbgemm_cpu::quantize_fp8(in, type, rows, columns, format, out + first * bytes);
+  });
   return output;
 }
 
+// The first block finds the width of the output.
 Tensor dequantize_fp8(const Tensor& input, Fp8Format format, int64_t hint, int64_t output_dtype) {
   require_dtype(input, "input", ScalarType::Byte);
   const ScalarType dtype = output_dtype_of(output_dtype);
-  Rows rows(input);
+  const FloatType type = type_of_output(dtype);
+  const int64_t bytes = columns_in(input);
   std::optional<Tensor> output;
-  const auto allocate = [&](int64_t columns) {
-    require(hint < 0 || hint == columns || rows.count == 0, "output_last_dim is ", hint,
-            ", but the true size is ", columns);
-    return raw_data(output.emplace(rows.with_columns(hint < 0 ? columns : hint, dtype)));
-  };
-  const FloatType type = dtype == ScalarType::Float  ? FloatType::fp32
-                         : dtype == ScalarType::Half ? FloatType::fp16
-                                                     : FloatType::bf16;
-  fbgemm_cpu::dequantize_fp8(data<uint8_t>(rows.tensor), rows.count, rows.columns, format,
-                             std::cref(allocate), type);
+  char* out = nullptr;
+  int64_t width = 0;
+  in_blocks(input, [&](const void* in, int64_t first, int64_t rows) {
+    const auto place = [&](int64_t columns) {
+      if (first == 0) {
+        require(hint < 0 || hint == columns || rows == 0, "output_last_dim is ", hint,
+                ", but the true size is ", columns);
+        out = data<char>(output.emplace(with_columns(input, hint < 0 ? columns : hint, dtype)));
+        width = columns;
+      }
+      require(columns == width, "input has rows of both ", std::min(columns, width), " and ",
+              std::max(columns, width), " values");
+      return out + first * width * size_of(type);
+    };
+    fbgemm_cpu::dequantize_fp8(as_bytes(in), rows, bytes, format, std::cref(place), type);
+  });
   return *output;
 }
 
@@ -111,18 +128,20 @@ Tensor quantize_mx4(const Tensor& input, int64_t group_size, int64_t ebits, int6
                     std::optional<Tensor> noise) {
   const FloatType type = float_type(input, "input");
   const Mx4Format format = {group_size, ebits};
-  Rows rows(input);
-  const Tensor output = rows.with_columns(format.row_bytes(rows.columns), ScalarType::Byte);
-  const bool stochastic = Mx4Rounding(mode) == Mx4Rounding::stochastic;
-  if (stochastic) {
-    const int64_t groups = rows.count * format.groups(rows.columns);
+  const int64_t columns = columns_in(input), bytes = format.row_bytes(columns);
+  const Tensor output = with_columns(input, bytes, ScalarType::Byte);
+  const int32_t* draws = nullptr;
+  if (Mx4Rounding(mode) == Mx4Rounding::stochastic) {
+    const int64_t groups = rows_in(input) * format.groups(columns);
     require(noise && noise->scalar_type() == ScalarType::Int && noise->numel() == groups,
             "noise must hold an int32 for each of ", groups, " groups");
-    noise = contiguous(*noise);
+    draws = data<int32_t>(*(noise = contiguous(*noise)));
   }
-  fbgemm_cpu::quantize_mx4(raw_data(rows.tensor), type, rows.count, rows.columns, format,
-                           Mx4Rounding(mode), stochastic ? data<int32_t>(*noise) : nullptr,
-                           data<uint8_t>(output));
+  in_blocks(input, [&, out = data<uint8_t>(output)](const void* in, int64_t first, int64_t rows) {
+    fbgemm_cpu::quantize_mx4(in, type, rows, columns, format, Mx4Rounding(mode),
+                             draws ? draws + first * format.groups(columns) : nullptr,
+                             out + first * bytes);
+  });
   return output;
 }
 
@@ -130,11 +149,13 @@ Tensor dequantize_mx4(const Tensor& input, int64_t group_size, int64_t ebits,
                       int64_t output_dtype) {
   require_dtype(input, "input", ScalarType::Byte);
   const Mx4Format format = {group_size, ebits};
-  Rows rows(input);
-  const Tensor output =
-      rows.with_columns(format.columns(rows.columns), output_dtype_of(output_dtype));
-  fbgemm_cpu::dequantize_mx4(data<uint8_t>(rows.tensor), input.numel(), format, raw_data(output),
-                             float_type(output, "output"));
+  const int64_t bytes = columns_in(input), columns = format.columns(bytes);
+  const Tensor output = with_columns(input, columns, output_dtype_of(output_dtype));
+  const FloatType type = float_type(output, "output");
+  in_blocks(input, [&, out = data<char>(output)](const void* in, int64_t first, int64_t rows) {
+    fbgemm_cpu::dequantize_mx4(as_bytes(in), rows * bytes, format,
+                               out + first * columns * size_of(type), type);
+  });
   return output;
 }
 

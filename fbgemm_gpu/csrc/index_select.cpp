@@ -1,6 +1,7 @@
 #include "fbgemm_cpu/index_select.h"
 
 #include "integer_array.h"
+#include "jagged.h"
 
 namespace fbgemm_gpu {
 namespace {
@@ -50,7 +51,7 @@ class Selections {
  private:
   // The gradient of a concatenation is a slice of columns, which is read where it lies.
   std::pair<void*, int64_t> rows_of(const Tensor& tensor, int64_t bytes) {
-    if (!tensor.is_contiguous() && tensor.dim() == 2 && tensor.stride(1) == 1) {
+    if (!tensor.is_contiguous() && row_stride_of(tensor)) {
       return {raw_data(tensor), tensor.stride(0) * tensor.element_size()};
     }
     return {raw_data(kept_.emplace_back(contiguous(tensor))), bytes};

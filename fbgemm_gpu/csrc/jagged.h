@@ -83,6 +83,16 @@ struct SlicesOf : fbgemm_cpu::SpacedItems {
   }
 };
 
+// The distance in elements between the slices along the first dimension, if each is contiguous.
+inline std::optional<int64_t> row_stride_of(const Tensor& tensor) {
+  uint64_t width = 1;
+  for (int64_t i = tensor.dim() - 1; i > 0; width *= tensor.size(i--)) {
+    if (!tensor.is_contiguous() && tensor.size(i) > 1 && uint64_t(tensor.stride(i)) != width)
+      return {};
+  }
+  return tensor.is_contiguous() ? width : tensor.stride(0);
+}
+
 // A padded tensor, checked against the offsets of its jagged counterpart.
 struct Padded : SlicesOf {
   Padded(const Tensor& strided, const char* name, const std::vector<Tensor>& offsets,

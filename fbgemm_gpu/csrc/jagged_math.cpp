@@ -18,7 +18,7 @@ Tensor add_ranges(const Tensor& strided, const Tensor& starts, const Tensor& len
                   int64_t rows) {
   require_rows(strided, "values");
   require_not_negative(rows, "rows");
-  const Operand values(strided, number_type(strided, "values"));
+  const Operand values = Operand::spaced(strided, number_type(strided, "values"));
   std::vector<int64_t> sizes = sizes_of(strided);
   sizes[0] = rows;
   const Operand output = values.output(sizes);
@@ -32,7 +32,8 @@ Tensor combine(const Tensor& x_values, const Tensor& y, std::vector<Tensor> offs
   require_dtype(y, "y", x_values.scalar_type());
   const Padded padded(y, "y", offsets, "x_offsets");
   require_shape(x_values, "x_values", padded.jagged_sizes(x_values.size(0)));
-  const Operand x(x_values, number_type(x_values, "x_values")), output = x.output_like();
+  const Operand x = Operand::spaced(x_values, number_type(x_values, "x_values"));
+  const Operand output = x.output_like();
   fbgemm_cpu::combine_with_padded(x, padded, padded.shape, multiplies, output);
   return output.tensor;
 }
@@ -74,6 +75,36 @@ Tensor square_softmax_backward(const Tensor& grad_output, const Tensor& strided,
   return grad.tensor;
 }
 
+// The matrices along one dimension of a 3-D tensor, read where they lie if one of their strides
+// is 1.
+struct Matrices : View {
+  Matrices(const Tensor& given, const char* name, const Tensor& like, int along = 0)
+      : View{}, tensor(given) {
+    require_dtype(given, name, like.scalar_type());
+    const int down = 1 - along;
+    if (given.stride(down) != 1 && given.stride(2) != 1) tensor = fbgemm_gpu::contiguous(given);
+    static_cast<View&>(*this) = {raw_data(tensor),    real_type(given, name),
+                                 given.size(down),    given.size(2),
+                                 tensor.stride(down), given.size(2) > 1 ? tensor.stride(2) : 1};
+    step = tensor.numel() ? tensor.stride(along) : 0;
+  }
+
+  Tensor tensor;
+  int64_t step;
+};
+
+Tensor grouped_product(const Tensor& bias, const Tensor& a, const Tensor& b) {
+  require_dims(a, "A", 3);
+  require_dims(b, "B", 3);
+  require_shape(b, "B", {a.size(1), a.size(2), b.size(2)});
+  require_shape(bias, "bias", {b.size(0), b.size(2)});
+  const Operand terms = Operand::first(bias, "bias");
+  const Operand output = terms.output({a.size(0), b.size(0), b.size(2)});
+  const Matrices x(a, "A", bias, 1), y(b, "B", bias);
+  fbgemm_cpu::grouped_linear(x, x.step, y, y.step, terms, output);
+  return output.tensor;
+}
+
 Tensor dense_product(const Tensor& x_values, const Tensor& x_offsets, const Tensor& y,
                      int64_t limit) {
   require_dims(x_values, "x_values", 2);
@@ -82,12 +113,9 @@ Tensor dense_product(const Tensor& x_values, const Tensor& x_offsets, const Tens
   const Argument offsets(x_offsets, "x_offsets");
   require_size(y.size(0), "y.size(0)", segment_count(offsets), "the number of segments");
   require_size(y.size(1), "y.size(1)", x_values.size(1), "x_values.size(1)");
-  // Gradients pass a transposed view, which the kernel reads as it lies.
-  const bool transposed = !y.is_contiguous() && y.stride(1) == 1;
   const Operand x = Operand::spaced(x_values, "x_values"), output = x.output({x.rows, y.size(2)});
-  const Operand stored = x.with(transposed ? torch::stable::transpose(y, 1, 2) : y, "y", 1);
-  fbgemm_cpu::jagged_dense_product(x, offsets, limit,
-                                   transposed ? stored.transposed() : View(stored), output);
+  const Matrices stored(y, "y", x_values);
+  fbgemm_cpu::jagged_dense_product(x, offsets, limit, stored, output, stored.step);
   return output.tensor;
 }
 
@@ -148,7 +176,7 @@ int64_t head_width(const Tensor& v, const Tensor& a_values, Integers offsets) {
 Tensor weighted_sums(const Tensor& v, const Tensor& a_values, const Tensor& a_offsets) {
   const Argument offsets(a_offsets, "a_offsets");
   const int64_t width = head_width(v, a_values, offsets);
-  const Operand weights = Operand::first(v, "v"), output = weights.output({weights.rows, width});
+  const Operand weights = Operand::spaced(v, "v"), output = weights.output({weights.rows, width});
   fbgemm_cpu::weighted_sums(weights, Operand::spaced(a_values, "a_values", &weights), offsets,
                             output);
   return output.tensor;
@@ -159,10 +187,11 @@ std::tuple<Tensor, Tensor> weighted_sums_backward(const Tensor& grad_output, con
   const Argument offsets(a_offsets, "a_offsets");
   const int64_t width = head_width(v, a_values, offsets);
   require_shape(grad_output, "grad_output", {v.size(0), width});
-  const Operand weights = Operand::first(v, "v"), values = weights.with(a_values, "a_values");
+  const Operand weights = Operand::spaced(v, "v");
+  const Operand values = Operand::spaced(a_values, "a_values", &weights);
   const Operand grad_weights = weights.output_like(), grad_values = values.output_like();
-  fbgemm_cpu::weighted_sums_backward(weights.with(grad_output, "grad_output"), weights, values,
-                                     offsets, grad_weights, grad_values);
+  fbgemm_cpu::weighted_sums_backward(Operand::spaced(grad_output, "grad_output", &weights), weights,
+                                     values, offsets, grad_weights, grad_values);
   return {grad_weights.tensor, grad_values.tensor};
 }
 
@@ -176,6 +205,7 @@ STABLE_TORCH_LIBRARY_IMPL(fbgemm, CPU, m) {
   bind<"sll_jagged2_softmax", square_softmax>(m);
   bind<"_square_softmax_backward", square_softmax_backward>(m);
   bind<"jagged_dense_bmm_forward", dense_product>(m);
+  bind<"_grouped_linear", grouped_product>(m);
   bind<"jagged_jagged_bmm", jagged_product>(m);
   bind<"jagged_jagged_bmm_forward", jagged_product>(m);
   bind<"_jagged_outer_product", outer_product>(m);

@@ -45,13 +45,18 @@ struct Operand : View {
 
   // The same for kernels that take any distance between rows, and so need no copy of some columns.
   static Operand spaced(const Tensor& given, const char* name, const Operand* first = nullptr) {
-    if (given.dim() != 2 || given.stride(1) != 1 || given.stride(0) < given.size(1)) {
-      return first ? first->with(given, name) : Operand::first(given, name);
-    }
+    require_rows(given, name);
     if (first) require_dtype(given, name, first->tensor.scalar_type());
-    return {{raw_data(given), real_type(given, name), given.size(0), given.size(1),
-             given.is_contiguous() ? given.size(1) : given.stride(0)},
-            given};
+    return spaced(given, real_type(given, name));
+  }
+
+  static Operand spaced(const Tensor& given, NumberType number) {
+    const int64_t width = given.numel() / std::max<int64_t>(given.size(0), 1);
+    constexpr int64_t kNarrow = 4;  // a copy of fewer columns is cheaper than a call for each row
+    if (given.is_contiguous() || width < kNarrow || row_stride_of(given).value_or(0) < width) {
+      return {given, number};
+    }
+    return {{raw_data(given), number, given.size(0), width, given.stride(0)}, given};
   }
 
   Operand output(const std::vector<int64_t>& sizes, int dim = 0) const {

@@ -2,8 +2,8 @@
 
 #include <numeric>
 
-#include "binding.h"
 #include "fbgemm_cpu/columns.h"
+#include "jagged.h"
 
 namespace fbgemm_gpu {
 namespace {
@@ -24,8 +24,8 @@ int64_t columns_from(const Tensor& tensor, int64_t first) {
 
 // Replaces `tensor` by a copy if need be. Column slices, as gradients often are, need none.
 ColumnSource source_of(Tensor& tensor, int64_t first = 1) {
-  if (tensor.dim() == 2 && first == 1 && tensor.stride(1) == 1) {
-    return {raw_data(tensor), tensor.size(1), tensor.stride(0)};
+  if (const auto stride = row_stride_of(tensor); stride && first == 1) {
+    return {raw_data(tensor), columns_from(tensor, 1), *stride};
   }
   tensor = fbgemm_gpu::contiguous(tensor);
   const int64_t columns = columns_from(tensor, first);

@@ -1,4 +1,4 @@
-#include "binding.h"
+#include "blocks.h"
 #include "fbgemm_cpu/quantize.h"
 
 namespace fbgemm_gpu {
@@ -28,13 +28,11 @@ Tensor quantize(const Tensor& strided, RowwiseFormat format, const float* min_ma
   std::vector<int64_t> sizes = matrix_sizes(strided);
   const int64_t columns = sizes.back();
   sizes.back() = format.row_bytes(columns);
-  const bool is_spaced =
-      strided.dim() == 2 && strided.stride(1) == 1 && strided.stride(0) > columns;
-  const Tensor input = is_spaced ? strided : contiguous(strided);
   const Tensor output = output_of(sizes, ScalarType::Byte, into);
-  fbgemm_cpu::quantize_rowwise(raw_data(input), type, output.numel() / sizes.back(), columns,
-                               min_max, format, data<uint8_t>(output),
-                               is_spaced ? strided.stride(0) : 0);
+  in_blocks(strided, [&, out = data<uint8_t>(output)](const void* in, int64_t first, int64_t rows) {
+    fbgemm_cpu::quantize_rowwise(in, type, rows, columns, min_max ? min_max + 2 * first : nullptr,
+                                 format, out + first * sizes.back());
+  });
   return output;
 }
 
@@ -42,11 +40,13 @@ Tensor dequantize(const Tensor& strided, RowwiseFormat format, ScalarType dtype,
                   const Tensor* into = nullptr) {
   require_dtype(strided, "input", ScalarType::Byte);
   std::vector<int64_t> sizes = matrix_sizes(strided);
-  const int64_t row_bytes = sizes.back();
-  sizes.back() = format.columns(row_bytes);
-  const Tensor input = contiguous(strided), output = output_of(sizes, dtype, into);
-  fbgemm_cpu::dequantize_rowwise(data<uint8_t>(input), input.numel() / row_bytes, sizes.back(),
-                                 format, raw_data(output), float_type(output, "output"));
+  sizes.back() = format.columns(sizes.back());
+  const Tensor output = output_of(sizes, dtype, into);
+  const FloatType type = float_type(output, "output");
+  in_blocks(strided, [&, out = data<char>(output)](const void* in, int64_t first, int64_t rows) {
+    fbgemm_cpu::dequantize_rowwise(as_bytes(in), rows, sizes.back(), format,
+                                   out + first * sizes.back() * size_of(type), type);
+  });
   return output;
 }
 

@@ -1,4 +1,5 @@
 // Affine quantization and the FP8 operators. They share a file, as each takes seconds to compile.
+#include "blocks.h"
 #include "fbgemm_cpu/fp8.h"
 #include "matrices.h"
 
@@ -54,8 +55,21 @@ Tensor requantize(const Tensor& input, const Tensor& scale, const Tensor& zero_p
   });
 }
 
+// As mapped(), where each row stands alone. The body also gets the number of its first row.
+template <class Body>
+Tensor mapped_rows(const Tensor& input, ScalarType dtype, Body body) {
+  const Tensor output = empty(sizes_of(input), dtype);
+  const Matrix from = matrix_of(input, "input"), to = matrix_of(output, "output");
+  in_blocks(input, [&](const void* in, int64_t first, int64_t rows) {
+    body(Matrix{const_cast<void*>(in), from.type, rows, from.columns},
+         Matrix{to.at(first), to.type, rows, to.columns}, first);
+  });
+  return output;
+}
+
 Tensor convert(const Tensor& input, ScalarType dtype) {
-  return mapped(input, dtype, fbgemm_cpu::convert);
+  return mapped_rows(input, dtype,
+                     [](Matrix from, Matrix to, int64_t) { fbgemm_cpu::convert(from, to); });
 }
 
 Tensor floats(const Tensor& tensor, const char* name) {
@@ -66,17 +80,16 @@ Tensor floats(const Tensor& tensor, const char* name) {
 std::tuple<Tensor, Tensor> quantize_scaled_fp8(const Tensor& input,
                                                std::optional<int64_t> measured_rows, double limit,
                                                ScalarType dtype) {
-  Tensor scale;
-  Tensor codes = mapped(input, dtype, [&](Matrix from, Matrix to) {
-    scale = measured_rows ? empty({}, ScalarType::Float) : empty({from.rows}, ScalarType::Float);
-    if (measured_rows) {
-      *data<float>(scale) =
-          fbgemm_cpu::quantize_fp8_tensor(from, to, *measured_rows, narrowed(limit));
-    } else {
-      fbgemm_cpu::quantize_fp8_rows(from, to, span_of<float>(scale), narrowed(limit));
-    }
-  });
-  return {codes, scale};
+  const Tensor scale =
+      measured_rows ? empty({}, ScalarType::Float) : empty({rows_in(input)}, ScalarType::Float);
+  float* scales = data<float>(scale);
+  const auto whole = [&](Matrix from, Matrix to) {
+    *scales = fbgemm_cpu::quantize_fp8_tensor(from, to, *measured_rows, narrowed(limit));
+  };
+  const auto by_row = [&](Matrix from, Matrix to, int64_t first) {
+    fbgemm_cpu::quantize_fp8_rows(from, to, {scales + first, size_t(from.rows)}, narrowed(limit));
+  };
+  return {measured_rows ? mapped(input, dtype, whole) : mapped_rows(input, dtype, by_row), scale};
 }
 
 // The operands and the output of one product or, if `batched`, of one for each first index.

@@ -1,6 +1,9 @@
 #include <array>
+#include <numeric>
 
 #include "fbgemm_cpu/batching.h"
+#include "fbgemm_cpu/index_select.h"
+#include "jagged.h"
 #include "sparse.h"
 
 namespace fbgemm_gpu {
@@ -58,8 +61,22 @@ Tensor reorder_indices(const Tensor& offsets, const Tensor& indices, const Tenso
 
 Tensor reorder_embeddings(const Tensor& offsets, const Tensor& embeddings, const Tensor& reordered,
                           const Tensor& batch_offsets, int64_t candidates) {
-  return reorder(offsets, std::array{ItemArray::rows(embeddings, "cat_sequence_embeddings")},
-                 reordered, batch_offsets, candidates, false, -1, "");
+  const char* name = "cat_sequence_embeddings";
+  const auto run = [&](const Tensor& values) {
+    return reorder(offsets, std::array{ItemArray::rows(values, name)}, reordered, batch_offsets,
+                   candidates, false, -1, "");
+  };
+  const SlicesOf rows(embeddings, name);
+  if (rows.are_joined() || rows.pieces > 1) return run(rows.tensor);
+  // Rows that lie apart are selected by their reordered numbers.
+  const Tensor numbers = empty({rows.size}, ScalarType::Long), output = rows.empty_like(rows.size);
+  std::iota(data<int64_t>(numbers), data<int64_t>(numbers) + rows.size, int64_t{0});
+  const IntegerArray order(run(numbers), name);
+  const int64_t bytes = rows.item_bytes;
+  fbgemm_cpu::select_rows(
+      std::array{fbgemm_cpu::RowSelection{order, raw_data(rows.tensor), rows.size, bytes,
+                                          rows.stride, raw_data(output), bytes, name, -1}});
+  return output;
 }
 
 Tensor pinned(const Tensor& tensor) {
@@ -97,7 +114,7 @@ uint64_t minus_infinity(ScalarType dtype) {
 std::tuple<Tensor, OptionalTensor> pack_v2(const Tensor& t_in, const Tensor& strided_lengths,
                                            int64_t max_length, bool pad_minf, bool with_mask) {
   const IntegerArray lengths(strided_lengths, "lengths");
-  const ItemArray values = ItemArray::rows(t_in, "t_in");
+  const SlicesOf values(t_in, "t_in");
   require_not_negative(max_length, "max_length");
   const uint64_t padding = pad_minf ? minus_infinity(t_in.scalar_type()) : 0;
   std::vector<int64_t> sizes = sizes_of(t_in);
@@ -126,11 +143,11 @@ Tensor unpack(const Tensor& strided, const Tensor& strided_lengths, int64_t tota
   std::vector<int64_t> sizes = sizes_of(strided);
   sizes.erase(sizes.begin());
   sizes[0] = total_length;
-  const Tensor packed = fbgemm_gpu::contiguous(strided),
-               values = empty(sizes, strided.scalar_type());
-  const int64_t bytes = total_length ? values.numel() / total_length * values.element_size() : 0;
-  fbgemm_cpu::unpack_segments(lengths, {raw_data(packed), lengths.size * max_length, bytes},
-                              max_length, total_length, values.data_ptr());
+  const SlicesOf packed(strided, "data", 2);
+  const Tensor values = empty(sizes, strided.scalar_type());
+  std::optional<int64_t> stride;
+  if (!packed.tensor.is_contiguous()) stride = packed.tensor.stride(0) * strided.element_size();
+  fbgemm_cpu::unpack_segments(lengths, packed, max_length, total_length, values.data_ptr(), stride);
   return values;
 }
 

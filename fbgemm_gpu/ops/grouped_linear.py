@@ -5,7 +5,8 @@ from torch import Tensor
 
 from fbgemm_gpu._script_classes import add_composite_shortcut
 from fbgemm_gpu.ops._checks import InputError
-from fbgemm_gpu.ops._registry import composite
+from fbgemm_gpu.ops._registry import composite, differentiated_plainly, operator, shape_of
+from fbgemm_gpu.ops.jagged._common import require_reals
 
 
 @composite("permute102_baddbmm_permute102(Tensor bias, Tensor A, Tensor B) -> Tensor")
@@ -25,6 +26,19 @@ def permute102_baddbmm_permute102(bias: Tensor, A: Tensor, B: Tensor) -> Tensor:
             f"{list(bias.shape)}, {list(A.shape)} and {list(B.shape)}"
         )
     return torch.baddbmm(bias.unsqueeze(1), A.transpose(0, 1), B).transpose(0, 1).contiguous()
+
+
+@differentiated_plainly
+@operator("_grouped_linear(Tensor bias, Tensor A, Tensor B) -> Tensor")
+def _grouped_linear(bias: Tensor, A: Tensor, B: Tensor) -> Tensor:
+    """The kernel of eager calls that need no gradient. It writes each result in its place."""
+    require_reals(bias=bias, A=A, B=B)
+    return permute102_baddbmm_permute102(bias, A, B)
+
+
+@shape_of(_grouped_linear)
+def _(bias: Tensor, A: Tensor, B: Tensor) -> Tensor:
+    return A.new_empty(A.shape[0], *bias.shape)
 
 
 add_composite_shortcut("permute102_baddbmm_permute102")

@@ -94,6 +94,13 @@ def _():
         yield Case(values[0], torch.tensor([0, 2]), unique)
 
 
+@cases("_grouped_linear")
+def _():
+    for m, t, k, n in (4, 3, 5, 6), (130, 2, 40, 33), (7, 2, 9, 1), (0, 2, 3, 4), (3, 2, 0, 4):
+        whole = (torch.randint(-3, 4, shape).float() for shape in ((t, n), (m, t, k), (t, k, n)))
+        yield Case(*whole, peer="FBGEMM has no such operator")
+
+
 @cases("permute102_baddbmm_permute102")
 def _():
     shapes = (3, 6), (4, 3, 5), (3, 5, 6)

@@ -6,7 +6,7 @@
 
 #include <span>
 
-#include "fbgemm_cpu/sparse.h"
+#include "fbgemm_cpu/jagged.h"
 
 namespace fbgemm_cpu {
 
@@ -31,11 +31,13 @@ void reorder_segments(RequestLayout layout, Integers input_offsets, Integers out
 /// Writes segments as the rows of a [lengths.size, width] array of items, cutting long ones.
 /// The others are padded with `padding`, which repeats every 8 bytes. `present`, if not null, gets
 /// a flag for each item.
-void pack_segments(Integers lengths, Items values, int64_t width, uint64_t padding, void* packed,
-                   bool* present);
+void pack_segments(Integers lengths, SpacedItems values, int64_t width, uint64_t padding,
+                   void* packed, bool* present);
 
 /// The inverse of pack_segments(), writing `size` items. Those that `packed` lacks are zero.
-void unpack_segments(Integers lengths, Items packed, int64_t width, int64_t size, void* values);
+/// A `segment_stride` is the bytes from one of its rows to the next, if they lie apart.
+void unpack_segments(Integers lengths, SpacedItems packed, int64_t width, int64_t size,
+                     void* values, std::optional<int64_t> segment_stride = {});
 
 /// One table's share of a lookup.
 struct TableInput {

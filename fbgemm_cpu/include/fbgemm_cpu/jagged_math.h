@@ -20,7 +20,7 @@ constexpr int64_t size_of(NumberType type) {
 }
 
 /// A view of a matrix. Arguments are contiguous and row-major unless their function says otherwise,
-/// but the rows of the jagged inputs of products and of jagged_softmax() may lie apart.
+/// but the rows of the jagged inputs may lie apart, except the `output` of a backward pass.
 struct View {
   void* data;                    ///< The first element.
   NumberType type;               ///< The type of the elements.
@@ -80,8 +80,13 @@ void square_softmax_backward(View grad_output, View output, Squares squares, boo
                              View grad);
 
 /// Multiplies segment b of `x` by the b-th of the matrices that start with `y`, packed one after
-/// another. They may be column-major.
-void jagged_dense_product(View x, NamedIntegers offsets, int64_t limit, View y, View output);
+/// another or else `y_step` elements apart. They may have any strides.
+void jagged_dense_product(View x, NamedIntegers offsets, int64_t limit, View y, View output,
+                          std::optional<int64_t> y_step = {});
+
+/// Writes x · y + a row of `bias`, for each such row, side by side. The next matrices of `x` and of
+/// `y` lie a step of elements further on, and may have any strides.
+void grouped_linear(View x, int64_t x_step, View y, int64_t y_step, View bias, View output);
 
 /// Writes the transpose of each segment of `x` times that of `y`, packed from `output` onward.
 void jagged_jagged_product(View x, View y, NamedIntegers offsets, int64_t limit, View output);

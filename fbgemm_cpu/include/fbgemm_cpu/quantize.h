@@ -25,11 +25,9 @@ struct RowwiseFormat {
 /// Quantizes a row-major [rows, columns] matrix to [rows, format.row_bytes(columns)] bytes.
 ///
 /// Each row's codes span its own minimum and maximum, or the pair that `min_max` ([rows, 2],
-/// optional) gives for it. A row that holds a NaN decodes as NaN. A `row_stride` above
-/// `columns` is the distance between the input's rows, in elements.
+/// optional) gives for it. A row that holds a NaN decodes as NaN.
 void quantize_rowwise(const void* input, FloatType input_type, int64_t rows, int64_t columns,
-                      const float* min_max, RowwiseFormat format, uint8_t* output,
-                      int64_t row_stride = 0);
+                      const float* min_max, RowwiseFormat format, uint8_t* output);
 
 /// The inverse of quantize_rowwise().
 void dequantize_rowwise(const uint8_t* input, int64_t rows, int64_t columns, RowwiseFormat format,

@@ -46,13 +46,19 @@ void dot(const BagList& list, const float* gradient, int64_t stride, float* outp
     for (int64_t first = begin; first < end; first += kRows) {
       const RowPointer* rows = bags.rows + first;
       const int count = std::min<int64_t>(kRows, end - first);
-      RowPointer own[kRows], some = nullptr;
-      for (int r = 0; r < count; ++r) {
-        prefetch_bytes(rows[r + distance], bytes);
-        some = rows[r] ? rows[r] : some;
+      RowPointer own[kRows], some = rows[0];
+      bool is_whole = count == kRows;
+#pragma GCC unroll 4
+      for (int r = 0; r < kRows; ++r) {
+        if (r < count) prefetch_bytes(rows[r + distance], bytes);
+        is_whole &= (own[r] = rows[r]) != nullptr;
       }
-      // A pruned row, or one past the bag's end, is stood in for by another.
-      for (int r = 0; r < kRows; ++r) own[r] = r < count && rows[r] ? rows[r] : some;
+      if (!is_whole) [[unlikely]] {
+        // A pruned row, or one past the bag's end, is stood in for by another.
+        for (int r = 1; r < count; ++r) some = rows[r] ? rows[r] : some;
+#pragma GCC unroll 4
+        for (int r = 0; r < kRows; ++r) own[r] = r < count && rows[r] ? rows[r] : some;
+      }
       Floats products[kRows] = {};
       if (some) [[likely]] {
         Decoder<Codec> decoders[kRows];

@@ -64,6 +64,23 @@ int64_t bytes_to_prefetch(int64_t dim, int64_t row_bytes) {
   return std::min(divide_up(dim, kLanes) * kLanes * (row_bytes / dim), kPrefetchBytes);
 }
 
+// Four sums do not wait for each other, as a single one would on a long row.
+FBGEMM_INLINE float squares_of(const float* values, int64_t count) {
+  Floats sums[4] = {};
+  for (; count >= 4 * kLanes; count -= 4 * kLanes, values += 4 * kLanes) {
+#pragma GCC unroll 4
+    for (int v = 0; v < 4; ++v) {
+      const Floats x = load(values + v * kLanes);
+      sums[v] = multiply_add(x, x, sums[v]);
+    }
+  }
+  for_each_vector(count, [&](int64_t column, auto lanes) FBGEMM_INLINE_LAMBDA {
+    const Floats x = load(values + column, lanes);
+    sums[0] = multiply_add(x, x, sums[0]);
+  });
+  return sum_of((sums[0] + sums[1]) + (sums[2] + sums[3]));
+}
+
 // A row of the table, with the addresses of its states.
 Row first_row(const Step& step, const RowList& list) {
   const StackedTable& table = *list.table;
@@ -138,7 +155,7 @@ int64_t update_with(const Step& step, const RowList& given) {
       sum(list.gradients + begin, weights, count, row.dim, list.workspace);
       row.gradient = list.workspace;
     }
-    row.gradient_squares = row.squares(FBGEMM_COLUMNS { return c.gradient(); });
+    row.gradient_squares = squares_of(row.gradient, row.dim);
     if (!std::isfinite(row.gradient_squares) && skips_overflow) [[unlikely]] {
       ++skipped;
       continue;

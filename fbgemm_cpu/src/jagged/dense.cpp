@@ -46,7 +46,7 @@ void multiply_blocks(Kernel kernel, const View& a, const View& b, const View& c,
 
 void Widened::convert(View from, View to) const {
   if (!is_row_major()) from = from.transposed(), to = to.transposed();
-  if (from.row_stride == to.row_stride) {
+  if (from.row_stride == from.columns && to.row_stride == to.columns) {
     from.columns *= from.rows;
     from.rows = 1;
   }

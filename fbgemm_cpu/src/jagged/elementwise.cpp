@@ -20,6 +20,15 @@ auto loop_for(NumberType type) {
                                      : nullptr;
 }
 
+// Calls body(input, count, output) on runs of elements, for a contiguous `to`.
+template <class Body>
+void for_each_run(const View& from, const View& to, Body body) {
+  if (from.row_stride == from.columns) return body(from.data, from.rows * from.columns, to.data);
+  for (int64_t i = 0; i < from.rows; ++i) {
+    body(from.row_range(i, 1).data, from.columns, to.row_range(i, 1).data);
+  }
+}
+
 }  // namespace
 
 void add_ranges(View values, Integers starts, Integers lengths, View output) {
@@ -53,8 +62,8 @@ void add_ranges(View values, Integers starts, Integers lengths, View output) {
       const int64_t start = starts[i], first = std::max(start, begin);
       const int64_t count = std::min(start + (offsets[i + 1] - offsets[i]), end) - first;
       if (count <= 0) continue;
-      add(values.row_range(offsets[i] + (first - start), count).data, count * values.columns,
-          sums.row_range(first - begin, count).data);
+      for_each_run(values.row_range(offsets[i] + (first - start), count),
+                   sums.row_range(first - begin, count), add);
     }
     sums.store();
   });
@@ -64,12 +73,12 @@ void combine_with_padded(View x, SpacedItems padded, JaggedShape shape, bool mul
                          View output) {
   const auto combine_floats = FBGEMM_DISPATCH(combine_floats);
   const auto loop = loop_for(x.type);
-  const auto finish = [&](int64_t begin, int64_t end) {
-    const void* in = x.row_range(begin, end - begin).data;
-    void* out = output.row_range(begin, end - begin).data;
-    const int64_t count = (end - begin) * x.columns;
+  const auto combine = [&](const void* in, int64_t count, void* out) {
     if (loop) return loop(in, count, multiplies, out);
     combine_floats(in, static_cast<FloatType>(x.type), count, multiplies, out);
+  };
+  const auto finish = [&](int64_t begin, int64_t end) {
+    for_each_run(x.row_range(begin, end - begin), output.row_range(begin, end - begin), combine);
   };
   padded_to_jagged(padded, shape, x.rows, [&](int64_t) { return output.data; }, std::ref(finish));
 }

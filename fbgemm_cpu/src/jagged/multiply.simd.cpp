@@ -23,11 +23,16 @@ struct Panel {
   bool accumulate;
 };
 
-template <int Rows, int Vectors>
+template <int Rows, int Vectors, class Last = First>
 void tile(const Panel& panel, const float* a, float* c) {
   const auto [first_b, b_stride, a_row_stride, a_column_stride, c_stride, depth, last_lanes, scale,
               accumulate] = panel;
-  const First last(last_lanes);
+  const auto last = [](int lanes) {
+    if constexpr (std::is_same_v<Last, All>)
+      return All{};
+    else
+      return First(lanes);
+  }(last_lanes);
   Floats sums[Rows][Vectors] = {};
   const float* b = first_b;
   for (int64_t k = 0; k < depth; ++k, a += a_column_stride, b += b_stride) {
@@ -130,8 +135,10 @@ void multiply_tiles(const View& a, const View& b, const View& c, Update update) 
                          .accumulate = update.accumulate};
     const auto* tiles = &kTiles[(columns - 1) / kLanes * kTileRows];
     for (int64_t row = 0; row < c.rows; row += kTileRows) {
-      tiles[std::min(kTileRows, c.rows - row) - 1](panel, floats(a) + row * a.row_stride,
-                                                   floats(c) + row * c.row_stride + column);
+      const int64_t rows = std::min(kTileRows, c.rows - row);
+      const bool is_whole = rows == kTileRows && columns == kPanelColumns;
+      (is_whole ? tile<kTileRows, kTileVectors, All> : tiles[rows - 1])(
+          panel, floats(a) + row * a.row_stride, floats(c) + row * c.row_stride + column);
     }
   }
 }

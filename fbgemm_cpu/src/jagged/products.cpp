@@ -1,3 +1,5 @@
+#include <cstring>
+
 #include "jagged/ranges.h"
 #include "jagged/segments.h"
 
@@ -85,17 +87,40 @@ struct Heads {
 
 }  // namespace
 
-void jagged_dense_product(View x, NamedIntegers offsets, int64_t limit, View y, View output) {
+void jagged_dense_product(View x, NamedIntegers offsets, int64_t limit, View y, View output,
+                          std::optional<int64_t> y_step) {
   const Segments segments(offsets, limit, x.rows, "x_values");
   segments.zero_the_rest(output);
-  const auto scale = [in = floats_of(x), by = floats_of(y), out = floats_of(output)](
+  const int64_t step = y_step.value_or(y.rows * y.columns);
+  const auto scale = [step, in = floats_of(x), by = floats_of(y), out = floats_of(output)](
                          int64_t i, int64_t start, int64_t length) {
-    const float factor = by[i];
+    const float factor = by[i * step];
     for (int64_t at = start; at < start + length; ++at) out[at] = in[at] * factor;
   };
   if (for_each_short_column(segments, x, y, scale)) return;
   multiply_all(segments.count(), [&](int64_t i) {
-    return Product{segments.of(x, i), y.shifted(i * y.rows * y.columns), segments.of(output, i)};
+    return Product{segments.of(x, i), y.shifted(i * step), segments.of(output, i)};
+  });
+}
+
+void grouped_linear(View x, int64_t x_step, View y, int64_t y_step, View bias, View output) {
+  if (output.rows == 0 || output.columns == 0) return;
+  const auto measure = [&](int64_t) {
+    return Work{x.rows, product_bytes(x.rows, x.columns, y.columns)};
+  };
+  parallel_segments(bias.rows, kTileRows, measure, [&](int64_t i, int64_t first, int64_t rows) {
+    // Each block of sums is still in the L1 cache when the product adds to it.
+    constexpr int64_t kRows = 16 * kTileRows;
+    for (const int64_t end = first + rows; first < end; first += kRows) {
+      const int64_t count = std::min(kRows, end - first);
+      const View sums = output.row_range(first, count).column_range(i * y.columns, y.columns);
+      for (int64_t row = 0; row < count; ++row) {
+        std::memcpy(sums.row_range(row, 1).data, bias.row_range(i, 1).data,
+                    y.columns * size_of(y.type));
+      }
+      multiply(x.shifted(i * x_step).row_range(first, count), y.shifted(i * y_step), sums,
+               {1, true});
+    }
   });
 }
 

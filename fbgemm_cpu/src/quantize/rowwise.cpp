@@ -32,18 +32,15 @@ int64_t RowwiseFormat::columns(int64_t bytes) const {
 }
 
 void quantize_rowwise(const void* input, FloatType input_type, int64_t rows, int64_t columns,
-                      const float* min_max, RowwiseFormat format, uint8_t* output,
-                      int64_t row_stride) {
+                      const float* min_max, RowwiseFormat format, uint8_t* output) {
   const int64_t packed = format.row_bytes(columns);
   const auto kernel = FBGEMM_DISPATCH(quantize_rows);
-  const auto quantize = [&](const float* values, int64_t begin, int64_t end) {
-    kernel(values, end - begin, columns, min_max ? min_max + 2 * begin : nullptr, format,
-           output + begin * packed);
-  };
-  if (row_stride > columns)
-    return parallel_gathered(input, input_type, rows, columns, row_stride, quantize);
   const auto start_of = [=](int64_t row) { return row * columns; };
-  parallel_widened(input, input_type, rows, columns, start_of, quantize);
+  parallel_widened(input, input_type, rows, columns, start_of,
+                   [&](const float* values, int64_t begin, int64_t end) {
+                     kernel(values, end - begin, columns, min_max ? min_max + 2 * begin : nullptr,
+                            format, output + begin * packed);
+                   });
 }
 
 void dequantize_rowwise(const uint8_t* input, int64_t rows, int64_t columns, RowwiseFormat format,

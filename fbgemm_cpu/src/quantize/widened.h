@@ -27,24 +27,4 @@ void parallel_widened(const void* input, FloatType type, int64_t items, int64_t 
   });
 }
 
-// The same for rows that start `stride` elements apart.
-template <class Body>
-void parallel_gathered(const void* input, FloatType type, int64_t rows, int64_t width,
-                       int64_t stride, Body body) {
-  const int64_t size = size_of(type), step = divide_up(2048, std::max<int64_t>(width, 1));
-  parallel_ranges(rows, (size + 1) * width, [&](int64_t begin, int64_t end) {
-    const Scratch<float> buffer(step * width);
-    for (int64_t first = begin; first < end; first += step) {
-      const int64_t last = std::min(end, first + step);
-      for (int64_t row = first; row < last; ++row) {
-        const char* from = static_cast<const char*>(input) + row * stride * size;
-        for (int64_t at = 0; at < std::min<int64_t>(width * size, 1024); at += 64)
-          __builtin_prefetch(from + 8 * stride * size + at);
-        FBGEMM_DISPATCH(widen)(from, type, width, &buffer[(row - first) * width]);
-      }
-      body(buffer.data(), first, last);
-    }
-  });
-}
-
 }  // namespace fbgemm_cpu

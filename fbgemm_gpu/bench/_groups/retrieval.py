@@ -61,11 +61,14 @@ def _sampled(positions: int, negatives: int, items: int, dim: int) -> Sides:
 def _attention(batch: int, longest: int, heads: int, dim: int) -> Sides:
     lengths = (torch.rand(batch) ** 2 * (longest - 5)).long() + 5
     offsets, width = ops.asynchronous_complete_cumsum(lengths), int(lengths.max())
-    grad, *inputs = (torch.randn(int(offsets[-1]), heads, dim, requires_grad=True) for _ in "gqkv")
+    grad, q, k, v = (torch.randn(int(offsets[-1]), heads, dim, requires_grad=True) for _ in "gqkv")
+    inputs = q, k, v
 
     def plain() -> Tensor:
-        padded = (ops.jagged_to_padded_dense(x, [offsets], [width]).transpose(1, 2) for x in inputs)
-        mixed = nn.functional.scaled_dot_product_attention(*padded, is_causal=True)
+        q, k, v = (
+            ops.jagged_to_padded_dense(x, [offsets], [width]).transpose(1, 2) for x in inputs
+        )
+        mixed = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
         return ops.dense_to_jagged(mixed.transpose(1, 2), [offsets])[0]
 
     def step(attend: Callable[[], Tensor]) -> Tensor:

@@ -1,6 +1,7 @@
 // The other composites of ops/, for programs that have no Python to expand them.
 #include <ATen/ops/full.h>
 #include <ATen/ops/randint.h>
+#include <c10/core/GradMode.h>
 
 #include <bit>
 
@@ -10,13 +11,14 @@ namespace fbgemm_gpu::aten {
 namespace {
 
 Values grouped_linear(const Tensor& bias, const Tensor& a, const Tensor& b) {
+  const bool records = a.requires_grad() || b.requires_grad() || bias.requires_grad();
+  if (a.is_cpu() && a.scalar_type() == at::kFloat && !(records && c10::GradMode::is_enabled())) {
+    return call("_grouped_linear", {bias, a, b});
+  }
   require_dims(a, "A", 3);
   require_dims(b, "B", 3);
   require(bias.sizes().vec() == Ints{b.size(0), b.size(2)}, "bias must have shape [T, N]");
-  require_dtype(bias, "bias", {a.scalar_type()});
-  const Tensor output = at::empty({a.size(0), b.size(0), b.size(2)}, a.options()).copy_(bias);
-  output.transpose(0, 1).baddbmm_(a.transpose(0, 1), b);
-  return {output};
+  return {bias.unsqueeze(1).baddbmm(a.transpose(0, 1), b).transpose(0, 1).contiguous()};
 }
 
 Values batch_index_select(const Values& a) {
