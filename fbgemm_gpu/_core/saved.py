@@ -25,7 +25,7 @@ _CALL = (
 _CALL_ARGUMENTS = 12
 
 
-def is_being_saved(indices: Tensor) -> bool:
+def is_being_saved(indices: Tensor | None) -> bool:
     """Whether the call is recorded for a program that must run without its module's Python."""
     # Older compilers take `is_exporting` to be true whenever they trace.
     if torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True):

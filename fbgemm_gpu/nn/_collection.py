@@ -161,20 +161,20 @@ class EmbeddingBagCollection(PickledModule):
             batch: a `KeyedJaggedTensor`, or a mapping that has for each feature ids [B] or [B, L],
                 or the arguments of an `EmbeddingBag`: (ids, offsets) or (ids, offsets, weights).
         """
+        stacks: list[Any] = list(self.stacks.values())
+        if any(parameters.leaves_graph(stack) for stack in stacks):
+            return parameters.outside_graph(EmbeddingBagCollection.forward, self, batch)
         given = {name: _bags_of(name, batch) for name in self.features}
         ensure(
             self.mode == "sum" or all(bags[2] is None for bags in given.values()),
             "weights need the mode 'sum'",
         )
-        stacks: list[Any] = list(self.stacks.values())
         probe = next(iter(given.values()))[0]
         if all(
             parameters.is_eager(x, x.weight, probe) and parameters.has_kernels(x.weight)
             for x in stacks
         ):
             return self._look_up(given)
-        if any(parameters.leaves_graph(stack, probe) for stack in stacks):
-            return parameters.outside_graph(EmbeddingBagCollection.forward, self, batch)
         pooled = [
             F.embedding_bag(
                 ids,

@@ -129,12 +129,13 @@ class Embedding(Table, nn.Embedding):
         return super().from_pretrained(embeddings, *others, **default | named)
 
     def forward(self, input: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():
+            if parameters.leaves_graph(self):
+                return parameters.outside_graph(Embedding.forward, self, input)
         weight = self.weight
         if not torch.jit.is_scripting():
             if parameters.is_eager(self, weight, input):
                 return self._look_up(weight, input)
-            if parameters.leaves_graph(self, input):
-                return parameters.outside_graph(Embedding.forward, self, input)
         is_saved = torch.jit.is_scripting() or torch.jit.is_tracing()
         by_count = self.scale_grad_by_freq
         is_sparse = is_saved and self.sparse and not by_count
@@ -197,12 +198,14 @@ class EmbeddingBag(Table, nn.EmbeddingBag):
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
-        weight, factors = self.weight, per_sample_weights
+        factors = per_sample_weights
+        if not torch.jit.is_scripting():
+            if parameters.leaves_graph(self):
+                return parameters.outside_graph(EmbeddingBag.forward, self, input, offsets, factors)
+        weight = self.weight
         if not torch.jit.is_scripting():
             if parameters.is_eager(self, weight, input) and self._is_usual(input, offsets, factors):
                 return self._look_up(weight, input, offsets, factors)
-            if parameters.leaves_graph(self, input):
-                return parameters.outside_graph(EmbeddingBag.forward, self, input, offsets, factors)
         is_saved = torch.jit.is_scripting() or torch.jit.is_tracing()
         by_count = self.scale_grad_by_freq
         is_sparse = is_saved and self.sparse and not by_count and self.mode != "max"

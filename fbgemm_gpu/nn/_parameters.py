@@ -90,15 +90,18 @@ def watch(weight: Tensor | None) -> None:
             weight.register_post_accumulate_grad_hook(_hook)
 
 
-def _may_break_graph() -> bool:
+def _graph_breaks() -> tuple[bool, bool]:
+    """Whether the compiler allows one, and whether its graph would be this table alone."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
     from torch._dynamo.utils import _get_error_on_graph_break
 
-    return not (InstructionTranslator.current_tx().one_graph or _get_error_on_graph_break())
+    root = InstructionTranslator.current_tx()
+    is_allowed = not (root.one_graph or _get_error_on_graph_break())
+    return is_allowed, root.f_globals.get("__package__") == __package__
 
 
 # What `torch.compiler.assume_constant_result` does, without the second that its import takes.
-_may_break_graph._dynamo_marked_constant = True  # type: ignore[attr-defined]
+_graph_breaks._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 @torch._disable_dynamo
@@ -106,12 +109,14 @@ def outside_graph(call: Callable[..., Result], *arguments: Any) -> Result:
     return call(*arguments)
 
 
-def leaves_graph(module: Any, indices: Tensor) -> bool:
+def leaves_graph(module: Any) -> bool:
     """Inductor cannot add a sparse gradient to another, so a table that trains stays outside."""
-    if not torch.compiler.is_dynamo_compiling() or is_being_saved(indices):
+    if not torch.compiler.is_dynamo_compiling() or is_being_saved(None):
         return False
-    trains = module.sparse and module.weight.requires_grad and torch.is_grad_enabled()
-    return trains and _may_break_graph()
+    is_allowed, is_alone = _graph_breaks()
+    if is_allowed and is_alone:  # a look at the weight would compile it again for every table
+        return True
+    return is_allowed and module.sparse and module.weight.requires_grad and torch.is_grad_enabled()
 
 
 def is_eager(module: Any, weight: Tensor, indices: Tensor) -> bool:

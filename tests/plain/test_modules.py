@@ -204,6 +204,22 @@ def test_hooks_see_the_summed_gradient():
     assert seen == [[[2, 2], [4, 4]]]
 
 
+def test_a_loop_over_tables_does_not_compile_each_of_them():
+    torch.compiler.reset()
+    tables = [fbgemm_gpu.nn.EmbeddingBag(rows, 2) for rows in range(2, 12)]
+
+    @torch.compile(backend="eager")
+    def total(ids):
+        found = 0
+        for table in tables:
+            found = found + table(ids)
+        return found
+
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        total(T([[0, 1]])).sum().backward()
+    assert all(table.weight.grad.indices().tolist() == [[0, 1]] for table in tables)
+
+
 def test_a_table_may_also_be_used_as_a_matrix():
     stock, model = pair()
     for own in (stock, model):
