@@ -42,7 +42,13 @@ def pytest_addoption(parser):
     )
 
 
+def skip_without_torchscript(*arguments, **options):
+    pytest.skip("this PyTorch has no TorchScript")
+
+
 def pytest_configure(config):
+    for name in "script", "trace", "freeze", "save", "load":  # PyTorch 2.16 has none of them
+        vars(torch.jit).setdefault(name, skip_without_torchscript)
     if config.getoption("device") == "interpreter":
         interpreter.install()
     elif config.getoption("device") == "cuda" and not torch.cuda.is_available():

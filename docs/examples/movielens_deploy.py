@@ -87,6 +87,8 @@ ARTIFACTS = {
     "script.pt": as_torchscript,
     "package.pt": as_python_package,
 }
+if not hasattr(torch.jit, "trace"):  # as in PyTorch 2.16
+    del ARTIFACTS["script.pt"]
 
 
 def parse_arguments() -> argparse.Namespace:

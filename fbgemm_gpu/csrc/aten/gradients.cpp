@@ -1,5 +1,6 @@
 #include "gradients.h"
 
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 namespace fbgemm_gpu::aten {
