@@ -11,6 +11,8 @@ import shlex
 import shutil
 import subprocess
 import sys
+import sysconfig
+from importlib import metadata
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -23,6 +25,9 @@ ROOT = Path(__file__).resolve().parent
 LIBRARIES = "libfbgemm_*.so"
 VERSION_FILE = "fbgemm_gpu/_version.py"
 CHECKOUT = runpy.run_path(str(ROOT / VERSION_FILE))
+# The releases whose headers are known to compile, and the one that is fetched for lack of those.
+KNOWN_TORCH = r"2\.1[0-6]\."
+FETCHED_TORCH = "torch==2.13.0" if sys.version_info < (3, 15) else "torch>=2.15"
 # ROCm's Triton is on PyTorch's own index alone, and PyTorch's ROCm builds require it themselves.
 VARIANT_REQUIREMENTS = {"cpu": [], "cuda": ["triton>=3.6; sys_platform == 'linux'"], "rocm": []}
 
@@ -57,17 +62,19 @@ def write_stamp(folder: str, *names: str) -> None:
     target.write_text(text)
 
 
-def torch_folder() -> Path:
-    spec = importlib.util.find_spec("torch")
-    if spec is None or spec.origin is None:
-        raise SystemExit("The build needs torch's headers: pip install torch")
-    folder = Path(spec.origin).parent
-    if not (folder / "include/torch/csrc/stable/tensor_struct.h").exists():
-        raise SystemExit(
-            f"{folder} lacks the headers of torch 2.10 or later. Leave out --no-build-isolation, "
-            "and pip fetches them."
-        )
-    return folder
+def torch_folder() -> Path | None:
+    """The build's own PyTorch, or else that of the environment from which pip has isolated it.
+
+    The result runs on any release, but its second library only on the one it was built with.
+    """
+    if (spec := importlib.util.find_spec("torch")) and spec.origin:
+        folder = Path(spec.origin).parent
+    else:
+        folder = Path(sysconfig.get_path("platlib")) / "torch"
+        found = next(metadata.distributions(name="torch", path=[str(folder.parent)]), None)
+        if not (found and re.match(KNOWN_TORCH, found.version)):
+            return None
+    return folder if (folder / "include/torch/csrc/stable/tensor_struct.h").exists() else None
 
 
 def find_tool(name: str) -> str | None:
@@ -115,9 +122,14 @@ class BuildWithCMake(build_ext):
 
     def steady_torch_folder(self, folder: Path) -> Path:
         """pip puts torch somewhere new for each build. Through a link, ccache sees one path."""
+        if (found := torch_folder()) is None:
+            raise SystemExit(
+                "The build needs the headers of torch 2.10 or later. Install it, or leave out "
+                "--no-build-isolation, and pip fetches them."
+            )
         link = folder / "torch"
         link.unlink(missing_ok=True)
-        link.symlink_to(torch_folder())
+        link.symlink_to(found)
         return link
 
     def copy_extensions_to_source(self) -> None:
@@ -151,6 +163,7 @@ class WheelForAnyPython(bdist_wheel):
 
 setup(
     version=f"{VERSION}+{VARIANT}{'.inference' * IS_INFERENCE_ONLY}",
+    setup_requires=[] if IS_PURE_PYTHON or torch_folder() else [FETCHED_TORCH],
     install_requires=["torch>=2.10", "numpy", *VARIANT_REQUIREMENTS[VARIANT]],
     ext_modules=[] if IS_PURE_PYTHON else [Extension("fbgemm_gpu.libfbgemm_ops", sources=[])],
     cmdclass={

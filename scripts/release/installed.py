@@ -192,10 +192,9 @@ def check_source_installs() -> None:
     with _scratch_folder() as scratch:
         _copy_tests(ROOT, scratch)
         python = _environment(scratch / "env", None)
-        tools = ("setuptools>=77", "cmake>=3.22", "ninja")
-        pip(python, "install", "--no-compile", "numpy", "pytest", "hypothesis", *tools)
-        for source in ([ROOT], ["--no-build-isolation", f"git+{ROOT.as_uri()}"]):
-            pip(python, "install", "--no-compile", *source)
+        pip(python, "install", "--no-compile", "numpy", "pytest", "hypothesis")
+        for source in (str(ROOT), f"git+{ROOT.as_uri()}"):
+            pip(python, "install", "--no-compile", source)
             _smoke(python, scratch)
             pip(python, "uninstall", "--yes", NAME)
 

@@ -1,4 +1,5 @@
 import platform
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -33,6 +34,34 @@ def test_a_wheel_that_is_cut_short_is_not_indexed(make_wheel):
 def test_a_missing_index_names_the_session_that_makes_it(tmp_path):
     with pytest.raises(ReleaseError, match="nox -s wheel"):
         installed.Check("cpu", str(tmp_path)).url_of("whl/cpu")
+
+
+@pytest.mark.parametrize(
+    "version, is_pure, fetches",
+    [
+        ("2.10.0+cu128", "0", False),
+        ("2.16.0", "0", False),
+        ("2.9.1", "0", True),
+        ("2.40.0", "0", True),
+        (None, "0", True),
+        (None, "1", False),
+    ],
+)
+def test_an_isolated_build_fetches_pytorch_only_if_it_must(
+    version, is_pure, fetches, tmp_path, monkeypatch
+):
+    if version:
+        (headers := tmp_path / "torch/include/torch/csrc/stable").mkdir(parents=True)
+        (headers / "tensor_struct.h").touch()
+        (record := tmp_path / f"torch-{version}.dist-info").mkdir()
+        (record / "METADATA").write_text(f"Name: torch\nVersion: {version}\n")
+    arguments = {}
+    monkeypatch.setenv("FBGEMM_PURE_PYTHON", is_pure)
+    monkeypatch.setattr("setuptools.setup", arguments.update)
+    monkeypatch.setattr("sysconfig.get_path", lambda name: str(tmp_path))
+    monkeypatch.setitem(sys.modules, "torch", None)
+    runpy.run_path(str(ROOT / "setup.py"))
+    assert bool(arguments["setup_requires"]) == fetches
 
 
 def test_the_size_budget(tmp_path):
