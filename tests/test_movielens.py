@@ -32,6 +32,20 @@ def run(monkeypatch, *arguments):
     movielens.main()
 
 
+def test_streaming(folder, tmp_path, monkeypatch, capsys):
+    pytest.importorskip("matplotlib")
+    options = "--data", folder, "--capacities", 8, 5000, "--plot", tmp_path / "auc.png"
+    monkeypatch.setattr(sys, "argv", ["movielens_stream.py", *map(str, options)])
+    import_example("movielens_stream").main()
+    lines = capsys.readouterr().out.split("\n\n")[1].replace(",", "").splitlines()[1:]
+    (_, rows, auc), (_, all_rows, best), _, (_, admitted, close) = (
+        map(float, line.split()[1:4]) for line in lines
+    )
+    assert rows == 8 and admitted < all_rows
+    assert min(best, close) > 0.9 > auc
+    assert (tmp_path / "auc.png").read_bytes().startswith(b"\x89PNG")
+
+
 def tables_in(output):
     """The rows of the quantized versions' table, and of the served models'."""
     _, versions, _, served = output.strip().split("\n\n")
