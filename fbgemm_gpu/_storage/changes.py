@@ -29,7 +29,8 @@ class Changes:
 
     def note(self, ids: Tensor | None) -> None:
         # Where rows come and go and nobody asks, the list would outgrow the table.
-        if ids is None or len(self._marks) > 2 * self._rows_held() + 2**16:
+        extra = len(self._marks) - 2**16
+        if ids is None or (extra > 0 and extra > 2 * self._rows_held()):
             self.known_since = self.mark + 1
             self._marks = RowMap(empty_map([]))
         elif self.known_since <= self.mark:
@@ -49,7 +50,7 @@ class Changes:
 class KeyedTables:
     def __init__(self, source: KeyedSource) -> None:
         self._rows, self.spans, self.lock = source.rows, source.spans, source.rows.lock
-        self.changes = Changes(lambda: len(source.rows.map))
+        self.changes = Changes(source.rows.estimated_rows)
         source.rows.watchers.add(self.changes)
 
     def catch_up(self) -> None:

@@ -59,6 +59,9 @@ class MappedRows:
         """A view, by slot."""
         return self.map.usage
 
+    def estimated_rows(self) -> int:
+        return len(self.map)
+
     def announce(self, ids: Tensor | None) -> None:
         for watcher in self.watchers:
             watcher.note(ids if ids is None else ids.cpu())

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import shutil
+import threading
 import time
 import weakref
 from collections import deque
@@ -19,10 +20,13 @@ from fbgemm_gpu._storage.stores import Ids, Mask, Records, StorageError
 
 # Each row of a call is a Python object for a moment, so calls are kept to this many.
 _CHUNK = 2048
+# RocksDB reads one call's keys in turn, so it takes threads to keep a disk or several cores busy.
+_READERS, _LEAST_SHARE = 4, 256
 # Larger or more memtables are no faster, and count against the process's memory.
 _LARGEST_MEMTABLE, _MOST_MEMTABLES = 16 << 20, 3
 _FEW_FILES = 16
 _DATABASES: "weakref.WeakSet[_Database]" = weakref.WeakSet()
+Found = tuple[Records, Mask]
 
 
 class Tuning(NamedTuple):
@@ -51,7 +55,10 @@ def _options(tuning: Tuning, open_files: int) -> Any:
     rocksdict = _rocksdict()
     options, blocks = rocksdict.Options(raw_mode=True), rocksdict.BlockBasedOptions()
     blocks.set_bloom_filter(10, False)  # most reads of a young table find nothing
-    blocks.set_block_cache(rocksdict.Cache(max(tuning.block_cache_bytes, 1 << 20)))
+    if tuning.block_cache_bytes:
+        blocks.set_block_cache(rocksdict.Cache(tuning.block_cache_bytes))
+    else:
+        blocks.disable_cache()  # the rows in use are cached already
     options.set_block_based_table_factory(blocks)
     options.set_compression_type(rocksdict.DBCompressionType.none())  # floats do not compress
     buffers = min(max(tuning.write_buffers, 2), _MOST_MEMTABLES)
@@ -60,6 +67,10 @@ def _options(tuning: Tuning, open_files: int) -> Any:
     options.set_memtable_prefix_bloom_ratio(0.02)
     options.set_memtable_whole_key_filtering(True)
     options.set_level_zero_file_num_compaction_trigger(tuning.files_per_compaction)
+    # Outdated copies of rows wait in the upper levels, and the disk holds them too.
+    options.set_level_zero_slowdown_writes_trigger(2 * tuning.files_per_compaction)
+    options.set_max_bytes_for_level_base(4 * _LARGEST_MEMTABLE)
+    options.set_target_file_size_base(2 * _LARGEST_MEMTABLE)
     options.set_max_open_files(open_files)
     options.set_table_cache_num_shard_bits(0)  # or each of 64 shards could keep a file open
     if tuning.rate_limit_mbps:
@@ -69,6 +80,25 @@ def _options(tuning: Tuning, open_files: int) -> Any:
 
 def _keys(ids: Ids) -> list[bytes]:
     return ids.astype(">i8").view("V8").tolist()
+
+
+def _shared_out(work: Callable[[Ids], Found], parts: list[Ids]) -> list[Found]:
+    """Does each part on this thread or a helper, and raises only what this one meets."""
+    left, done, helpers = enumerate(parts), {}, []
+
+    def take_turns() -> None:
+        with suppress(Exception):
+            for number, part in left:
+                done[number] = work(part)
+
+    with suppress(RuntimeError):  # no thread starts as the interpreter ends
+        for _ in parts[1:_READERS]:
+            (helper := threading.Thread(target=take_turns, daemon=True)).start()
+            helpers.append(helper)
+    take_turns()
+    for helper in helpers:
+        helper.join(1)  # a collection of garbage there may wait for this thread
+    return [done.get(number) or work(part) for number, part in enumerate(parts)]
 
 
 @contextmanager
@@ -142,17 +172,28 @@ class RocksSnapshot:
         self.size, self.notes, self.path = size, folder.head["notes"], folder.path
         self._database = _Database(folder, folder, tuning, is_writable)
 
-    def read(self, ids: Ids) -> tuple[Records, Mask]:
+    def _read_part(self, ids: Ids) -> Found:
+        """The records that exist, and whose they are."""
+        values = self._database.rows.get(_keys(ids))
+        found = np.fromiter(map(bool, values), bool, len(values))
+        joined = np.frombuffer(b"".join(filter(None, values)), np.uint8)
+        return joined.reshape(found.sum(), self.size), found
+
+    def read(self, ids: Ids) -> Found:
         records, found = np.zeros((len(ids), self.size), np.uint8), np.zeros(len(ids), bool)
         require_own_process()
+        size = min(max(len(ids) // (2 * _READERS), _LEAST_SHARE), _CHUNK)
+        parts = [slice(first, first + size) for first in range(0, len(ids), size)]
         with _explained(self.path, "read"):
-            for first in range(0, len(ids), _CHUNK):
-                part = slice(first, first + _CHUNK)
-                values = self._database.rows.get(_keys(ids[part]))
-                found[part] = np.fromiter(map(bool, values), bool, len(values))
-                joined = np.frombuffer(b"".join(filter(None, values)), np.uint8)
-                records[part][found[part]] = joined.reshape(found[part].sum(), self.size)
+            results = _shared_out(self._read_part, [ids[part] for part in parts])
+        for part, (stored, is_stored) in zip(parts, results, strict=True):
+            records[part][is_stored], found[part] = stored, is_stored
         return records, found
+
+    def estimated_rows(self) -> int:
+        """A row that was rewritten may count more than once."""
+        with _explained(self.path, "read"):
+            return self._database.rows.property_int_value("rocksdb.estimate-num-keys")
 
     def ids_between(self, first: int, end: int, most: int = 2**60) -> Ids:
         keys, (start, stop) = bytearray(), _keys(np.array([first, end]))
@@ -224,9 +265,25 @@ class RocksStore(RocksSnapshot):
             # RocksDB merges only files that overlap, and those of ascending ids never would.
             self._apply("delete", [b"", b"\xff"])
         with _explained(self.path, "written"):
-            self._database.rows.flush()
+            self._flush()
             self._folder.commit(self._save, notes)
         self.notes, self._is_changed = notes, False
+
+    def _flush(self) -> None:
+        """rocksdict would wait with the GIL in hand: for room in level 0, and then for the file."""
+        rows, most = self._database.rows, 2 * self._tuning.files_per_compaction - 1
+
+        def wait_until(name: str, limit: int) -> None:
+            while int(rows.property_value(f"rocksdb.{name}")) >= limit:
+                if rows.property_int_value("rocksdb.background-errors"):
+                    return
+                time.sleep(0.001)
+
+        wait_until("num-immutable-mem-table", 1)
+        wait_until("num-files-at-level0", most)
+        rows.flush(wait=False)
+        wait_until("num-immutable-mem-table", 1)
+        rows.flush()  # it raises what went wrong
 
     def _save(self, path: str) -> None:
         _rocksdict().Checkpoint(self._database.rows).create_checkpoint(path)

@@ -116,6 +116,10 @@ class KeyedModule(PickledModule):
         """Checks the entries, and returns the calls that put them in place, for `at_once`."""
         raise NotImplementedError
 
+    def _has_reopened_rows(self) -> bool:
+        """If so it takes a dict of format 1, which names no commit and goes with its store."""
+        return False
+
     def _restore(self, entries: Entries) -> None:
         with self._rows.lock:
             calls = self._prepared(plain_entries(entries))
@@ -158,7 +162,8 @@ class KeyedModule(PickledModule):
             others, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
         entries = {name: state_dict[key] for key, name in keys.items() if key in state_dict}
-        missing_keys += [key for key in keys if key not in state_dict]
+        if STAMP in local_metadata or not self._has_reopened_rows():
+            missing_keys += [key for key in keys if key not in state_dict]
         try:
             ensure(not (problem := version_problem(local_metadata)), str(problem))
             if entries:

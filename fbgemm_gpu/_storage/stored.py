@@ -67,17 +67,21 @@ class StoredRows(MappedRows):
         self.notes: Callable[[], dict[str, Any]] = dict  # what is committed with the rows
         self.on_search: Callable[[Tensor, Ids], None] | None = None  # ids, and those not cached
         self.is_open = True
-        self._clock = self._cleanings = self._warm_batches = self._waiting = 0
+        self._clock = self._placed_at = self._upsets = self._warm_batches = self._waiting = 0
         self._unwritten: deque[tuple[Ids, Records]] = deque()
         self._reading: _Reading | None = None
 
     @property
     def version(self) -> object:
-        return self.map, self.map.removals, self._cleanings
+        """It stays while other rows come and go, so an update need not wait for a prefetch."""
+        return self.map, self._upsets
 
     @property
     def usage(self) -> Tensor:
         return self.map.planes[-1].view(torch.int64)[:, 0]
+
+    def estimated_rows(self) -> int:
+        return len(self.map) + self.store.estimated_rows()
 
     def _drained(self, call: Callable[..., Any], *arguments: Any) -> Any:
         """Makes a call once the store has all the rows that have left the cache."""
@@ -118,6 +122,8 @@ class StoredRows(MappedRows):
         oldest = np.flatnonzero(ages >= in_flight)
         if len(oldest) > excess:
             oldest = oldest[np.argpartition(-ages[oldest], excess)[:excess]]
+        if (ages[oldest] <= (self._clock - self._placed_at) % 2**32).any():
+            self._upsets += 1
         if len(dirty := ids[oldest][usage[oldest] >= _DIRTY].numpy()):
             self._unwritten.append((dirty, self.cached(dirty)[0]))
         self.map.remove(ids[oldest])
@@ -163,6 +169,7 @@ class StoredRows(MappedRows):
     def place(self, ids: Tensor, time: int, counts: bool, admit: Callable[[Ids], Ids]) -> Placed:
         """Every id from 0 up gets a row."""
         slots = self._resident(ids, dirties=True)
+        self._placed_at, self._upsets = self._clock, self._upsets + 1
         if time < 0:
             return Placed(slots)
         usage, used = self.usage.numpy(), slots.numpy()[ids.numpy() >= 0]
@@ -206,6 +213,7 @@ class StoredRows(MappedRows):
         with self.lock:
             self._settle()
             self.announce(torch.from_numpy(ids))
+            self._upsets += 1
             self._on_store(self.store.delete, ids)
             self.map.remove(torch.from_numpy(ids))
 
@@ -233,7 +241,7 @@ class StoredRows(MappedRows):
         """Brings the store up to date. The rows stay in the cache."""
         with self.lock:
             dirty = self._dirty_ids()
-            self._cleanings += 1
+            self._upsets += 1
             for part in chunks(len(dirty), self.size):
                 self._on_store(self.store.write, dirty[part], self.cached(dirty[part])[0])
                 slots = self.map.find(torch.from_numpy(dirty[part]))[0]

@@ -149,6 +149,13 @@ class _DynamicTable(saving.KeyedModule):
             ensure(not makes_rows, "an exported program cannot grow a table: call eval() first")
             batch = ids, offsets, factors, self._pooling, self.embedding_dim, 0
             return torch.ops.fbgemm._rowmap_lookup(self._rows.map.tensors, self._layout, *batch)
+        if makes_rows and (replica := nn.parallel.DistributedDataParallel._active_ddp_module):
+            ensure(
+                not any(own is self.anchor for own in replica._module_parameters)
+                or replica.process_group.size() == 1,
+                "under DistributedDataParallel each rank would grow a table of its own: shard it "
+                "as a virtual table of TorchRec, or have DistributedDataParallel ignore its anchor",
+            )
         step = self._compiled if torch.compiler.is_dynamo_compiling() else self._step
         return step(ids, offsets, factors, is_training=makes_rows)
 

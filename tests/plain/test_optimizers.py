@@ -293,6 +293,8 @@ def _replica(rank, path):
     with pytest.raises(RuntimeError, match="sparse gradient"):
         loss(replica, rank).backward()
     assert not early.state
+    with pytest.raises(RuntimeError, match="a table of its own"):
+        torch.nn.parallel.DistributedDataParallel(nn.DynamicEmbedding(4))(T([rank]))
     dist.destroy_process_group()
 
 

@@ -162,6 +162,15 @@ def test_key_value_tables(tmp_path, is_on_disk):
         assert_equal(rows_of(served), rows_of(converted(module)))
 
 
+def test_a_change_may_be_larger_than_the_cache(tmp_path):
+    module, ids = stored([(10**6, 4)], tmp_path), torch.arange(80_000)
+    module.ssd_db.set(ids + len(ids), torch.ones(len(ids), 4), torch.tensor([len(ids)]))
+    (stream := DeltaStream(module)).export()
+    for part in ids.split(5000):
+        module(part, torch.tensor([0, len(part)])).sum().backward()
+    assert changes_in(stream.export()) == [(ids.tolist(), [])]
+
+
 @pytest.mark.parametrize("format", ["INT8", "INT4", "FP8", "BF16"])
 def test_converter_takes_stored_tables(format):
     module = stored(SHAPES, None, [0, 1, 0])

@@ -291,6 +291,23 @@ def test_reopened_store_keeps_its_filters(tmp_path, plain):
     assert "filter_policy=bloomfilter" in options.read_text()
 
 
+def test_a_slow_flush_waits_without_the_gil(tmp_path):
+    module, ids = stored([(10**6, 64)], tmp_path, ssd_rate_limit_mbps=2), torch.arange(2000)
+    store, unwritten = module._rows.store, []
+    rows = store._database.rows
+
+    def flush(wait=True):
+        names = "num-entries-active-mem-table", "num-immutable-mem-table"
+        unwritten.extend(rows.property_int_value(f"rocksdb.{name}") for name in names if wait)
+        rows.flush(wait)
+
+    module(ids, torch.tensor([0, len(ids)])).sum().backward()
+    module.clear_cache()
+    with mock.patch.object(store._database, "rows", mock.Mock(wraps=rows, flush=flush)):
+        store._flush()
+    assert unwritten == [0, 0]
+
+
 def test_ascending_ids_leave_few_files(tmp_path):
     module = stored([(10**6, 4)], tmp_path)
     for number in range(45):

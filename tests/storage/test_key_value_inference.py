@@ -161,7 +161,7 @@ def test_bad_input_changes_nothing():
         (0, 30, good, r"has 30, outside table 0's \[0, 30\)"),
         (1, 0, good.float(), r"must be uint8 of shape \[1, 16\]"),
         (1, 0, good, "have 8 bytes, but those of table 1 have 8 FP16 values in 16 bytes"),
-        (2, 0, torch.ones(1, 16).byte(), "16 bytes, as with an FP32 .* 8 INT8 values in 12 bytes"),
+        (2, 0, torch.zeros(1, 16).byte(), "16 bytes, as with an FP32 .* 8 INT8 values in 12 bytes"),
     ]:
         with pytest.raises(ValueError, match=message):
             module.embedding_inplace_update([0, table], [[1], [row]], [good, new])

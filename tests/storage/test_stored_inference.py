@@ -54,3 +54,18 @@ def test_swapping_stores(tmp_path):
     with pytest.raises(RuntimeError, match="is locked"):
         module.load_snapshot(str(tmp_path / "first"))
     assert_equal(batch(module), batch(plain))
+
+
+def test_a_state_dict_names_its_rows(tmp_path):
+    module, other = opened(tmp_path / "first"), opened(tmp_path / "second")
+    plain = fill(module)
+    saved, batch = module.state_dict(), request(plain)
+    with pytest.raises(RuntimeError, match=r'Missing key.*"kv_commit"'):
+        other.load_state_dict({})
+    fill(module)
+    module.close()
+    for own in other, opened(tmp_path / "first"):
+        batch(own)
+        own.load_state_dict(saved)
+        assert_equal(batch(own), batch(plain))
+    own.load_state_dict({})  # as format 1 has it

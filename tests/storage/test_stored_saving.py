@@ -137,6 +137,18 @@ def test_checkpoint_loads_at_another_world_size(tmp_path):
         load_key_value_tables(stored([(60, 4)], kv_zch_params=KVZCHParams()), tmp_path)
 
 
+def test_rows_past_the_buckets_come_back_or_are_refused(tmp_path):
+    saved, same, other = (
+        stored([(60, 4)], kv_zch_params=KVZCHParams([(0, end)], [10])) for end in (3, 3, 2)
+    )
+    saved(torch.tensor([1, 45]), torch.tensor([0, 2])).sum().backward()
+    save_key_value_tables(saved, tmp_path)
+    load_key_value_tables(same, tmp_path)
+    assert same.split_embedding_weights()[1][0].tolist() == [[1], [45]]
+    with pytest.raises(RuntimeError, match="ids past its buckets"):
+        load_key_value_tables(other, tmp_path)
+
+
 @pytest.mark.parametrize("is_on_disk", [False, True])
 def test_ctrl_c_at_any_line_leaves_a_whole_step(tmp_path, is_on_disk):
     module = key_value(is_on_disk and tmp_path, optimizer=EmbOptimType.ADAM)

@@ -2,7 +2,9 @@
 
 import copy
 import pickle
+import threading
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -90,6 +92,36 @@ def test_tables_of_several_dimensions_share_the_lines(sizes):
     batches = [request(plain, sizes, weighted=i % 2) for i in range(4)]
     assert_equal(train(module, batches, 1), train(plain, batches))
     assert_equal(rows_and_states(module), rows_and_states(plain))
+
+
+def test_an_update_does_not_wait_for_a_prefetch(tmp_path, monkeypatch):
+    module, offsets, release = (
+        stored([(999, 4)], tmp_path, sets=2),
+        torch.tensor([0, 20]),
+        threading.Event(),
+    )
+    plain, store = in_memory(module), module._rows.store
+    read = store.read
+    for first in range(0, 120, 20):
+        output = module(ids := torch.arange(first, first + 20), offsets)
+        if first == 100:  # by now each prefetch sends rows away
+            monkeypatch.setattr(store, "read", lambda ids: release.wait(60) and read(ids))
+        module.prefetch(ids + 20, offsets)
+        backward(output)
+        backward(plain(ids, offsets))
+    assert not module._rows._reading._is_done
+    release.set()
+    assert_equal(rows_and_states(module), rows_and_states(plain))
+
+
+def test_many_rows_are_read_by_several_threads(tmp_path, monkeypatch):
+    module, ids = stored([(9000, 4)], tmp_path), torch.randperm(9000)[:3000]
+    (table,) = module.split_embedding_weights(no_snapshot=False)[0]
+    expected = table.full_tensor().index_copy(0, ids, rows := torch.randn(3000, 4))
+    table.set_weights_and_ids(rows, ids)
+    assert_equal(module.debug_split_embedding_weights(), [expected])
+    monkeypatch.setattr(threading.Thread, "start", mock.Mock(side_effect=RuntimeError))
+    assert_equal(module.debug_split_embedding_weights(), [expected])
 
 
 def test_batch_that_changes_after_its_prefetch(tmp_path):

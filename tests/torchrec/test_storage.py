@@ -1,6 +1,7 @@
 """TorchRec's compute kernels for tables beyond a GPU's memory: unified, cached, stored, virtual."""
 
 import copy
+import shutil
 import tempfile
 from contextlib import contextmanager
 from dataclasses import replace
@@ -20,7 +21,12 @@ from torchrec.quant.embedding_modules import quant_prep_enable_quant_state_dict_
 
 from fbgemm_gpu.tbe.cache.kv_embedding_ops_inference import KVEmbeddingInference
 from fbgemm_gpu.tbe.config import EmbeddingLocation
-from fbgemm_gpu.tbe.ssd import KVZCHTBEConfig, SSDTableBatchedEmbeddingBags
+from fbgemm_gpu.tbe.ssd import (
+    KVZCHTBEConfig,
+    SSDTableBatchedEmbeddingBags,
+    load_key_value_tables,
+    save_key_value_tables,
+)
 from fbgemm_gpu.tbe.training import SplitTableBatchedEmbeddingBagsCodegen
 from tests.torchrec import models
 from tests.torchrec.models import ROWS, Model, Sharded, Unsharded, features_of, loss_of
@@ -151,6 +157,44 @@ def test_virtual_tables(kind, kernel):
         torch.testing.assert_close(rows[:, header : header + 16], next(model.parameters())[seen])
         assert len(sharded.fused_optimizer.state_dict()["state"]) == len(ROWS)
         assert modules_of(sharded)[0].get_optimizer_state(None)[0]["momentum1"].shape == seen.shape
+
+
+def resumed_step(kernel, folder, step):
+    """Loads the checkpoint before a step, and saves that after. Returns what it looked up."""
+    model, ranks = Model(virtual_tables("pooled", NoEvictionPolicy())), dist.get_world_size()
+    with mock.patch.object(models, "WORLD_SIZE", ranks), in_stores(model, kernel) as sharded:
+        if step:
+            load_key_value_tables(sharded, folder / str(step))
+        loss_of(outputs := sharded(features_of(0, 0))).backward()
+        save_key_value_tables(sharded, folder / str(step + 1))
+    return outputs
+
+
+@on_two_ranks
+def run_on_two_ranks(kernel, folder, step):
+    torch.save(resumed_step(kernel, folder, step), folder / f"outputs-{dist.get_rank()}")
+
+
+@pytest.mark.parametrize("kernel", ["ssd_virtual_table", "dram_virtual_table"])
+def test_virtual_tables_resume_at_another_world_size(kernel, tmp_path, monkeypatch):
+    """From two ranks to one, and back, each against a run at the size that saved."""
+
+    def resumed(ranks, first):
+        if ranks == 2:
+            run_on_two_ranks(kernel=kernel, folder=tmp_path, step=first)
+            return torch.load(tmp_path / "outputs-0")
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        try:
+            return resumed_step(kernel, tmp_path, first)
+        finally:
+            dist.destroy_process_group()
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    resumed(2, 0)
+    for first in 1, 2:
+        expected = resumed(3 - first, first)
+        shutil.rmtree(tmp_path / str(first + 1))
+        torch.testing.assert_close(resumed(first, first), expected)
 
 
 @on_two_ranks

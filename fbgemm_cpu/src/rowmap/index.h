@@ -81,6 +81,11 @@ struct RowIndex {
   uint64_t capacity;  // the slots that every array has
 };
 
+// The hardware follows a longer item by itself.
+[[gnu::always_inline]] inline void prefetch_item(const uint8_t* item, int64_t bytes) {
+  for (int64_t at = 0; at < bytes && at < 512; at += 64) __builtin_prefetch(item + at);
+}
+
 // Checks the arrays' sizes.
 RowIndex index_of(std::span<RowMap::Array* const> arrays);
 

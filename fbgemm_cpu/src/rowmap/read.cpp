@@ -206,7 +206,7 @@ void RowMap::read(Integers ids, int64_t* usage, uint8_t* records, int64_t record
       const int64_t size = plane->item_bytes();
       const int64_t wanted = std::min(size, record_bytes - column);
       for (int64_t i = first; i < end && wanted > 0; ++i) {
-        __builtin_prefetch(items + slots[std::min(i + 16, end - 1)] * size);
+        prefetch_item(items + slots[std::min(i + 16, end - 1)] * size, wanted);
         std::memcpy(records + i * record_bytes + column, items + slots[i] * size, wanted);
       }
       column += size;

@@ -143,7 +143,7 @@ void RowMap::write(const Change& change) {
     const int64_t size = plane->item_bytes();
     const int64_t given = std::clamp<int64_t>(change.record_bytes - column, 0, size);
     for (size_t i = 0; i < ids.size(); ++i) {
-      __builtin_prefetch(items + slots[i + kWriteAhead] * size, 1);
+      prefetch_item(items + slots[i + kWriteAhead] * size, size);
       uint8_t* item = items + slots[i] * size;
       if (given) std::memcpy(item, change.records + i * change.record_bytes + column, given);
       std::fill(item + given, item + size, 0);

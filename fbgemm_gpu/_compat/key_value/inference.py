@@ -204,11 +204,11 @@ class KVEmbeddingInference(KeyValueRows):
                 f"the new rows of table {table} must be uint8 of shape {[count, stride]}, not of "
                 f"shape {list(new.shape)} with {new.element_size()} bytes an element"
             )
-        # Rows that were padded for a GPU are welcome, but a longer row may be of another layout.
+        # Rows that were padded for a GPU are welcome, unless that could be an FP32 bias of 0.
         width = new.size(1)
-        is_padded = width in [(size + 7) // 8 * 8, (size + 15) // 16 * 16]
+        is_fused = width == size + 4 and self._extents[table][4] == 4
+        is_padded = width in [(size + 7) // 8 * 8, (size + 15) // 16 * 16] and not is_fused
         if width != size and width != stride and not (is_padded and not bool(new[:, size:].any())):
-            is_fused = width == size + 4 and self._extents[table][4] == 4
             guess = ", as with an FP32 scale and bias at their end" if is_fused else ""
             raise ValueError(
                 f"the new rows have {width} bytes{guess}, but those of table {table} have "

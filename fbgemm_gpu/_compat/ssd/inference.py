@@ -4,7 +4,7 @@ from itertools import accumulate
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fbgemm_gpu._compat.inference.module import IntNBitTableBatchedEmbeddingBagsCodegen
 from fbgemm_gpu._compat.options.embedding import EmbeddingLocation, PoolingMode
@@ -16,6 +16,7 @@ from fbgemm_gpu._core.errors import ensure
 from fbgemm_gpu._core.locks import ForkSafeLock
 from fbgemm_gpu._pickling import published_in
 from fbgemm_gpu._storage import backends as _backends
+from fbgemm_gpu._storage import saving
 from fbgemm_gpu._storage.records import FirstValues, RecordLayout
 from fbgemm_gpu._storage.stacking import Stacking
 from fbgemm_gpu._storage.stored import StoredRows
@@ -25,7 +26,7 @@ from fbgemm_gpu.ops.tbe._layout import CODE_BITS
 _SCRATCH = "/tmp"
 
 
-class SSDIntNBitTableBatchedEmbeddingBags(CacheCopies, nn.Module):
+class SSDIntNBitTableBatchedEmbeddingBags(CacheCopies, saving.KeyedModule):
     """Quantized tables in RocksDB, served through a cache. A row that was never written is zero.
 
     Rows are as `IntNBitTableBatchedEmbeddingBagsCodegen` has them, padded to the longest. Threads
@@ -136,6 +137,19 @@ class SSDIntNBitTableBatchedEmbeddingBags(CacheCopies, nn.Module):
     def close(self) -> None:
         """Commits and releases the store, as the end of the module or the program does."""
         self._rows.close()
+
+    def _keys(self) -> list[str]:
+        return ["kv_commit"]
+
+    def _entries(self) -> saving.Entries:
+        self._rows.commit()
+        return {"kv_commit": saving.as_text(self._rows.store.name_commit())}
+
+    def _prepared(self, entries: saving.Entries) -> saving.Calls:
+        return self._rows.reopened_at(saving.from_text(entries, "kv_commit"))[1]
+
+    def _has_reopened_rows(self) -> bool:
+        return self._rows.store.estimated_rows() > 0
 
     def __getstate__(self) -> Any:
         raise TypeError("a module with a store on disk cannot be pickled or copied: open it again")

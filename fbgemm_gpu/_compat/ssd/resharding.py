@@ -104,6 +104,12 @@ def _checked_shards(folder: Path, module: Any, table: int) -> list[tuple[Path, d
         for name, size in ("ids.bin", 8), ("rows.bin", len(_columns(module, table))):
             is_whole = (shard / name).stat().st_size == notes["rows"] * size
             ensure(is_whole, f"{shard / name} is cut short")
+        # TorchRec sends an id past `num_embeddings` to a row that depends on the world size.
+        last = np.fromfile(shard / "ids.bin", np.int64, offset=8 * max(notes["rows"] - 1, 0))
+        ensure(
+            shard.name == f"{own.start}-{own.stop}" or (last < int(shard.name.split("-")[1])).all(),
+            f"{shard} has ids past its buckets, so it loads only at the world size that saved it",
+        )
     return shards
 
 
@@ -120,7 +126,9 @@ def load_key_value_tables(model: nn.Module, directory: str | os.PathLike[str]) -
             rows.delete(rows.ids_between(first, last + 1))
             for shard, notes in shards:
                 ids = np.fromfile(shard / "ids.bin", np.int64)
-                begin, end = np.searchsorted(ids, [own.start, min(own.stop, last + shift + 1)])
+                is_own = shard.name == f"{own.start}-{own.stop}"
+                stop = last + shift + 1 if is_own else min(own.stop, last + shift + 1)
+                begin, end = np.searchsorted(ids, [own.start, stop])
                 with (shard / "rows.bin").open("rb") as file:
                     file.seek(int(begin) * len(columns))
                     for part in chunks(end - begin, rows.size):

@@ -351,12 +351,8 @@ class SSDTableBatchedEmbeddingBags(OptimizerControls, KeyValueState):
             if self._source.eviction:
                 self._source.eviction.restart()
 
-    def _load_from_state_dict(self, *arguments: Any) -> None:
-        state_dict, prefix, _, _, missing_keys = arguments[:5]
-        super()._load_from_state_dict(*arguments)
-        # A dict of format 1 names no commit: it goes with the store that the module has reopened.
-        if prefix + "placeholder_autograd_tensor" in state_dict and self.step:
-            missing_keys[:] = [key for key in missing_keys if key != prefix + "kv_commit"]
+    def _has_reopened_rows(self) -> bool:
+        return isinstance(self._rows, StoredRows) and self.step > 0
 
     def __getstate__(self) -> dict[str, Any]:
         if isinstance(self._rows, StoredRows):

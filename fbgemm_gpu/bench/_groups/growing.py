@@ -28,6 +28,8 @@ SHAPES = {
     "one_hot": Tables([100_000] * 26, [16] * 26, [1] * 26, 256),
     "one_table": Tables([MILLION], [DIM], [20], 4096),
 }
+# Otherwise glibc keeps some tens of MiB of a step's freed temporaries, whatever the table's size.
+_LEAN_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(128 << 10)}
 Steps = tuple[Callable[[], object], Callable[[], object]]
 
 
@@ -140,7 +142,9 @@ def run(options: Options) -> bool:
     for name in filter(options.selects, ROWS):
         if name == "memory" and not STATUS.exists():
             continue
-        environment = thread_settings(options) | (STEADY_MALLOC if name != "memory" else {})
+        environment = thread_settings(options) | (
+            _LEAN_MALLOC if name == "memory" else STEADY_MALLOC
+        )
         with Remote(None, ROWS[name], name, str(options.rounds), environment=environment) as remote:
             print(f"{name:32}{remote.next()}", flush=True)
     return True

@@ -1,21 +1,29 @@
 """Training on an SSD against training in memory, as the hit rate falls, and under a memory cap.
 
 Eight tables of dimension 64 under rowwise Adagrad; batches of 2048 bags of 20. The hit rate is the
-share of lookups whose row was cached. The store is made in the temporary directory (TMPDIR).
+share of lookups whose row was cached. "RocksDB" is a step's reads and writes with nothing else.
+The store is made in the temporary directory (TMPDIR).
 """
 
+import os
 import tempfile
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
 from itertools import cycle
+from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 
 from fbgemm_gpu.bench._measure import (
+    BATCHES,
     STEADY_MALLOC,
     Failure,
     Options,
@@ -30,7 +38,7 @@ TABLES, DIM, BAG, BATCH = 8, 64, 20, 2048
 WARM = Tables([100_000] * TABLES, [DIM] * TABLES, [BAG] * TABLES, BATCH)
 # Each row's share of lookups that go to cold rows, few of which are in the cache.
 MISSES = {"all_hit": 0, "cold_0.1%": 0.001, "cold_1%": 0.01, "cold_10%": 0.1, "cold_50%": 0.5}
-ROWS = [*MISSES, "capped"]
+ROWS = [*MISSES, "capped", "disk"]
 # A build of PyTorch that is large by itself raises the cap, and with it the rows.
 LEAST_CAP, LEAST_ROOM, TIMES_THE_CAP = 512 * MIB, 256 * MIB, 4
 COLD_ROWS = 1_000_000
@@ -68,6 +76,27 @@ def _batches(share: float) -> Iterator[tuple[Tensor, Tensor]]:
         yield indices, offsets
 
 
+def _store_alone(store: Any, step: Callable[[], None]) -> float:
+    """Makes the calls to RocksDB that some steps made again, with their keys at hand."""
+    from fbgemm_gpu._storage.rocksdb import _READERS
+
+    rows = store._database.rows
+    with (
+        mock.patch.object(store._database, "rows", wraps=rows) as watched,
+        mock.patch.object(store, "_apply", wraps=store._apply) as applied,
+    ):
+        for _ in range(BATCHES):
+            step()
+        reads = [call.args[0] for call in watched.get.call_args_list]
+        writes = [call.args[1:] for call in applied.call_args_list]
+    with ThreadPoolExecutor(_READERS) as pool:
+        start = time.perf_counter()
+        for columns in writes:
+            store._apply("put", *columns)
+        deque(pool.map(rows.get, reads), maxlen=0)
+        return (time.perf_counter() - start) / BATCHES
+
+
 def _point(name: str, rounds: str) -> Iterator[list[float]]:
     from fbgemm_gpu._compat.ssd.training import _count_search
 
@@ -88,16 +117,17 @@ def _point(name: str, rounds: str) -> Iterator[list[float]]:
         in_memory, on_disk = seconds_each(*steps, rounds=int(rounds))
         stats = module.ssd_cache_stats
         module._rows.on_search = partial(_count_search, stats)  # it costs time, so it is apart
-        steps[1]()
+        alone = _store_alone(module._rows.store, steps[1])
         module.close()
-    yield [1 - int(stats[3]) / int(stats[1]), on_disk, in_memory]
+    yield [1 - int(stats[3]) / int(stats[1]), alone, on_disk, in_memory]
 
 
 def _curve(name: str, options: Options) -> str:
     environment = {**STEADY_MALLOC, **thread_settings(options)}
     with Remote(None, _point, name, str(options.rounds), environment=environment) as remote:
-        hits, on_disk, in_memory = remote.next()
-    return f"{hits:10.1%}{on_disk * 1e3:10.1f}{in_memory * 1e3:13.1f}{in_memory / on_disk:9.2f}x"
+        hits, *seconds = remote.next()
+    times = "".join(f"{own * 1e3:13.1f}" for own in seconds)
+    return f"{hits:10.1%}{times}{seconds[2] / seconds[1]:9.2f}x"
 
 
 def _capped() -> Iterator[dict[str, float]]:
@@ -136,11 +166,46 @@ def _cap(options: Options) -> str:
     return f"  {text}"
 
 
+def _bytes_in(directory: str) -> int:
+    """Hard links count once."""
+    sizes = {}
+    for folder, _, names in os.walk(directory):
+        for name in names:
+            with suppress(FileNotFoundError):
+                status = os.stat(Path(folder, name))
+                sizes[status.st_ino] = status.st_blocks * 512
+    return sum(sizes.values())
+
+
+def _disk(options: Options) -> str:
+    """Rewrites every row in a random order, three times, with a flush after each."""
+    rows, size, offsets = 2 * COLD_ROWS, BATCH * BAG, torch.arange(BATCH + 1) * BAG
+    with tempfile.TemporaryDirectory() as directory, ThreadPoolExecutor(1) as pool:
+        module, peak = _stored(directory, 1, rows, sets=4096), 0
+
+        def train() -> None:
+            for _ in range(4):
+                for ids in torch.randperm(rows).split(size):
+                    module(ids, offsets.clamp(max=len(ids))).sum().backward()
+                module.flush()
+            module.close()
+
+        training = pool.submit(train)
+        while not wait([training], 0.02).done:
+            peak = max(peak, _bytes_in(directory))
+        training.result()
+        held = rows * module._rows.size
+        times = f"{peak / held:.1f}x at the peak, {_bytes_in(directory) / held:.1f}x when closed"
+    return f"  {held / MIB:.0f} MiB of rows, all rewritten between flushes: {times}"
+
+
 def run(options: Options) -> bool:
     if not find_spec("rocksdict") or not STATUS.exists():
         print("skipped: this group needs Linux and the package rocksdict")
         return True
-    print(f"{'':32}{'hit rate':>10}{'SSD (ms)':>10}{'memory (ms)':>13}{'speed':>10}")
+    times = "".join(f"{name:>13}" for name in ("RocksDB (ms)", "SSD (ms)", "memory (ms)"))
+    print(f"{'':32}{'hit rate':>10}{times}{'speed':>10}")
     for name in filter(options.selects, ROWS):
-        print(f"{name:32}{_curve(name, options) if name in MISSES else _cap(options)}", flush=True)
+        measure = {"capped": _cap, "disk": _disk}.get(name, partial(_curve, name))
+        print(f"{name:32}{measure(options)}", flush=True)
     return True
