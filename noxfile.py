@@ -141,7 +141,9 @@ def triton(session: nox.Session, release: str) -> None:
         pip(session, PYTHON, "install", "--no-deps", "--target", folder, f"triton=={release}")
     env = {"PYTHONPATH": str(folder), "TRITON_CACHE_DIR": str(folder / "compiled")}
     session.run(PYTHON, "-m", "tests.triton", "--device=interpreter", *session.posargs, env=env)
-    session.run(PYTHON, "-m", "tests.triton.compiler", env=env)
+    # CI has no time for every form of a kernel on every GPU.
+    named = [] if release == TRITON_RELEASES[0] else ["all"]
+    session.run(PYTHON, "-m", "tests.triton.compiler", *named, env=env)
 
 
 @nox.session

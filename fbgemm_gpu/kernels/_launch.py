@@ -37,17 +37,20 @@ def divide_up(size: int, unit: int) -> int:
 
 
 def traits(arguments: Iterable[Any]) -> tuple[Any, ...]:
-    """All that Triton compiles a kernel for, and the tensors' devices."""
+    """All that Triton compiles a kernel for, and the tensors' devices.
+
+    A tuple of scratch tensors may name the few that can differ from call to call, as `varying`.
+    """
     found: list[Any] = []
     for x in arguments:
-        if isinstance(x, Tensor):
+        if x is None:
+            found.append(None)
+        elif isinstance(x, Tensor):
             found += x.dtype, x.data_ptr() & 15 == 0, x.get_device()
             if _IS_AMD:
                 found.append(x.untyped_storage().nbytes() < 2**31)
-        elif x is None:
-            found.append(None)
         elif isinstance(x, tuple):
-            found.append(traits(x))
+            found.append(traits(x if _IS_AMD else getattr(x, "varying", x)))
         elif type(x) is int:
             found += x == 1, x & 15 == 0, -(2**31) <= x < 2**31
         else:
@@ -64,6 +67,11 @@ def _device_of(arguments: tuple[Any, ...]) -> torch.device:
     return devices.pop()
 
 
+def _is_profiled() -> bool:
+    hook = triton.knobs.runtime.launch_enter_hook
+    return bool(getattr(hook, "calls", hook))
+
+
 def launch(function: Any, programs: int, tile: Tile, *arguments: Any, **constants: Any) -> None:
     """Runs a kernel on its tensors' device, in that device's current stream.
 
@@ -75,9 +83,9 @@ def launch(function: Any, programs: int, tile: Tile, *arguments: Any, **constant
     key = traits([arguments[i] for i in function.inspected]), tile, *constants.items()
     if form := function.forms.get(key):
         # Triton's own search for the compiled form takes several times as long as the launch.
-        binary, last, index = form
-        if index < 0 or index == torch.cuda.current_device():
-            return binary[programs, 1, 1](*arguments, *last)
+        run, handles, last, index, stream_of = form
+        if (index < 0 or index == torch.cuda.current_device()) and not _is_profiled():
+            return run(programs, 1, 1, stream_of(index), *handles, *arguments, *last)
     device = _device_of(arguments)
     for name, size in (("ROWS", tile.rows), ("COLUMNS", tile.columns)):
         if name in function.arg_names:
@@ -91,4 +99,6 @@ def launch(function: Any, programs: int, tile: Tile, *arguments: Any, **constant
         binary = function[(programs,)](*arguments, **options | constants)
     if binary is not None:  # the interpreter has none
         last = [constants[name] for name in function.arg_names[len(arguments) :]]
-        function.forms[key] = binary, last, index_of(device)
+        handles = binary.function, binary.packed_metadata, None, None, None  # and no hooks
+        stream_of = triton.runtime.driver.active.get_current_stream
+        function.forms[key] = binary.run, handles, last, index_of(device), stream_of

@@ -78,6 +78,16 @@ def _in_ranges(rows: tl.tensor, live: tl.tensor, arguments: tl.tuple) -> tuple[t
     return tl.load(starts + segment, live, other=0) + place, live
 
 
+@triton.jit
+def _listed(rows: tl.tensor, live: tl.tensor, arguments: tl.tuple) -> tuple[tl.tensor, ...]:
+    return tl.load(arguments[0] + rows, live, other=0), live
+
+
+def selected(values: Tensor, numbers: Tensor) -> Tensor:
+    """As `index_select`, but a bad number reads zeros, and does not end the GPU's context."""
+    return copied_rows(values, numbers.numel(), _listed, (numbers,))
+
+
 def _ranges(starts: Tensor, ends: Tensor) -> tuple[Any, ...]:
     return starts.long().contiguous(), ends.long().contiguous(), starts.numel()
 

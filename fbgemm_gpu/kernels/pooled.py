@@ -1,5 +1,7 @@
 """Moves ranges of columns between pooled embeddings. Ranges that meet are added in order."""
 
+from typing import Any
+
 import torch
 import triton.language as tl
 from torch import Tensor
@@ -11,6 +13,7 @@ from fbgemm_gpu.kernels._memory import upload
 from fbgemm_gpu.kernels._numbers import load, store
 from fbgemm_gpu.kernels._rows import are_indices
 from fbgemm_gpu.ops._checks import FLOAT_DTYPES
+from fbgemm_gpu.ops.pooled_regroup import plan_of
 
 _FIELDS = tl.constexpr(6)
 
@@ -130,3 +133,8 @@ def permute_features(pooled: Tensor, offsets: Tensor, permute: Tensor, *inverse:
 
 def restore_features(grad: Tensor, offsets: Tensor, permute: Tensor, columns: int) -> Tensor:
     return _permuted(grad, offsets, permute, columns, True)
+
+
+def regroup_arguments(embs: Tensor, *lists: Any) -> tuple[Any, ...]:
+    plan = plan_of(*lists)
+    return *(upload(part.copy(), embs.device, torch.int32) for part in plan), plan[2].tolist()

@@ -14,10 +14,9 @@ from torch import Tensor
 from fbgemm_gpu.kernels import _tiles
 from fbgemm_gpu.kernels._indexing import program, span
 from fbgemm_gpu.kernels._launch import divide_up, kernel, launch
-from fbgemm_gpu.kernels._rows import are_indices, are_rows, gathered, ranges
+from fbgemm_gpu.kernels._rows import are_indices, are_rows, gathered, ranges, selected
 from fbgemm_gpu.ops._segments import check_indices, check_weights
 from fbgemm_gpu.ops.jagged._common import REAL_DTYPES
-from fbgemm_gpu.ops.jagged._ranges import check_ranges
 
 Permuted = tuple[Tensor, Tensor, Tensor | None]
 
@@ -79,8 +78,8 @@ def _selection(
     hint: int | None,
 ) -> Selection | None:
     """The same segments from each batch of them. Without `offsets` they lie end to end."""
-    selected, tile, new = indices.numel(), _tiles.BUCKET_TILE, lengths.new_empty
-    if not (batch_size and (count := lengths.numel() // batch_size * selected)):
+    chosen, tile, new = indices.numel(), _tiles.BUCKET_TILE, lengths.new_empty
+    if not (batch_size and (count := lengths.numel() // batch_size * chosen)):
         return None
     programs, lengths = divide_up(count, tile.rows), lengths.contiguous()
     picked = new(count, dtype=torch.int64 if offsets is None else lengths.dtype)
@@ -88,7 +87,7 @@ def _selection(
     bounds = lengths.cumsum(0) if offsets is None else offsets.contiguous()
     launch(
         *(_pick, programs, tile, lengths, bounds, indices.contiguous(), picked, starts, ends),
-        *(count, selected, batch_size, height),
+        *(count, chosen, batch_size, height),
         ARE_ENDS=offsets is None,
     )
     ends.cumsum_(0)
@@ -114,7 +113,7 @@ def permute_2d(
     if not (found := _selection(sizes, None, permute, sizes.numel(), height, hint)):
         return NotImplemented
     new_weights = None if weights is None else gathered(weights, *found[1:])
-    return lengths.index_select(0, found.picked), gathered(values, *found[1:]), new_weights
+    return selected(lengths, found.picked), gathered(values, *found[1:]), new_weights
 
 
 def permute_2d_flat(
@@ -141,7 +140,7 @@ def jagged_index_select(
     sizes = lengths.flatten()
     if not (found := _selection(sizes, None, indices, len(sizes), len(values), hint)):
         return NotImplemented
-    return [gathered(values, *found[1:]), sizes[found.picked]]
+    return [gathered(values, *found[1:]), selected(sizes, found.picked)]
 
 
 def jagged_index_select_2d_forward(
@@ -150,12 +149,16 @@ def jagged_index_select_2d_forward(
     is_valid = are_indices(indices, ends, output_ends) and indices.numel() == output_ends.numel()
     if not (is_valid and are_rows(values) and _is_size(hint)):
         return NotImplemented
-    chosen, output_ends = _chosen(indices, "indices", ends.numel(), hint), output_ends.flatten()
+    if not (indices.numel() and ends.numel()):
+        return NotImplemented
+    chosen, output_ends = indices.flatten().clamp(0, ends.numel() - 1), output_ends.flatten()
     starts = torch.where(chosen > 0, ends.flatten()[chosen - 1], 0)
     if hint is None:
         lengths = output_ends.diff(prepend=output_ends.new_zeros(1))
-        check_ranges(starts, lengths, "input_offsets and output_offsets", len(values), "values")
-        hint = int(output_ends[-1]) if len(output_ends) else 0
+        is_bad = (chosen != indices.flatten()) | (torch.minimum(starts, lengths) < 0)
+        is_bad |= lengths > len(values) - starts
+        if (hint := int(output_ends[-1].masked_fill(is_bad.any(), -1))) < 0:
+            return NotImplemented
     return gathered(values, starts, output_ends, hint)
 
 

@@ -1,16 +1,96 @@
 """Removes duplicate indices with one wait, for their number."""
 
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
 
+from fbgemm_gpu.kernels import _tiles
+from fbgemm_gpu.kernels._indexing import count_up_to, program, span
+from fbgemm_gpu.kernels._launch import divide_up, kernel, launch
 from fbgemm_gpu.kernels._rows import are_indices
 from fbgemm_gpu.kernels.sums import complete_cumsum
 
 
-def _segment_of(ends: Tensor, size: int) -> tuple[Tensor, Tensor]:
-    """Each place up to `size`, and its segment, which exists whatever the ends."""
-    places = torch.arange(size, device=ends.device)
-    return places, torch.searchsorted(ends[:-1].long().contiguous(), places, right=True)
+@triton.jit
+def _first_feature(groups: tl.tensor, group: tl.tensor, features: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(tl.load(groups + group).to(tl.int64), 0), features)
+
+
+@kernel
+def _make_keys(
+    key_offsets: tl.tensor,
+    groups: tl.tensor,
+    offsets: tl.tensor,
+    indices: tl.tensor,
+    keys: tl.tensor,
+    owners: tl.tensor,
+    size: tl.int64,
+    features: tl.int64,
+    count: tl.int64,
+    batch: tl.int64,
+    ROWS: tl.constexpr,
+) -> None:
+    """An index belongs to the last group that starts no later than its feature's keys do."""
+    at = span(program(), ROWS)
+    own = tl.load(key_offsets + count_up_to(offsets + batch, features - 1, at, batch)).to(tl.int64)
+    group, left = tl.zeros([ROWS], tl.int64), count - 1
+    while left > 0:
+        step = (left + 1) // 2
+        first = _first_feature(groups, group + step, features)
+        # The groups that only pad the list get no feature.
+        group += tl.where((first < features) & (tl.load(key_offsets + first) <= own), step, 0)
+        left -= step
+    start = own - tl.load(key_offsets + _first_feature(groups, group, features))
+    tl.store(keys + at, tl.load(indices + at, at < size) + start, at < size)
+    tl.store(owners + at, group, at < size)
+
+
+@kernel
+def _mark_ends(
+    keys: tl.tensor,
+    owners: tl.tensor,
+    by_group: tl.tensor,
+    ends: tl.tensor,
+    size: tl.int64,
+    ROWS: tl.constexpr,
+) -> None:
+    at = span(program(), ROWS)
+    key = tl.load(keys + tl.load(by_group + at, at < size, other=0))
+    next_key = tl.load(keys + tl.load(by_group + at + 1, at + 1 < size, other=0))
+    owner, next_owner = tl.load(owners + at, at < size), tl.load(owners + at + 1, at + 1 < size, -1)
+    tl.store(ends + at, ((key != next_key) | (owner != next_owner)).to(tl.int64), at < size)
+
+
+@kernel
+def _list_distinct(
+    indices: tl.tensor,
+    sorting: tl.tuple,
+    groups: tl.tensor,
+    results: tl.tuple,
+    size: tl.int64,
+    features: tl.int64,
+    count: tl.int64,
+    batch: tl.int64,
+    ROWS: tl.constexpr,
+) -> None:
+    """`ranks` has the number of distinct keys that end before each sorted one."""
+    order, by_group, owners, ranks = sorting
+    lengths, distinct, reverse = results
+    at = span(program(), ROWS)
+    source = tl.load(order + tl.load(by_group + at, at < size, other=0))
+    rank = tl.load(ranks + at, at < size, other=0)
+    tl.store(reverse + source, rank, at < size)
+    is_last = tl.load(ranks + at + 1, at < size, other=0) != rank
+    tl.store(distinct + rank, tl.load(indices + source), is_last)
+
+    group = count_up_to(groups + 1, count - 1, at // batch)
+    kept = tl.load(ranks + count_up_to(owners, size, group))
+    kept -= tl.load(ranks + count_up_to(owners, size, group - 1))
+    end = _first_feature(groups, group + 1, features) * batch
+    bags = tl.maximum(end - _first_feature(groups, group, features) * batch, 1)
+    # The first bags of a group take the remainder.
+    tl.store(lengths + at, (kept + end - 1 - at) // bags, at < features * batch)
 
 
 def jagged_unique_indices(
@@ -21,25 +101,18 @@ def jagged_unique_indices(
         return NotImplemented
     if min(features, bags, size, groups.numel() - 1) < 1 or bags % features:
         return NotImplemented
-    key_offsets, indices, batch = key_offsets.flatten().long(), indices.flatten(), bags // features
-    groups = groups.flatten().long().clamp(0, features)
-    # The groups that only pad the list get no feature.
-    first_keys = key_offsets[groups[:-1]].masked_fill_(groups[:-1] == features, 2**63 - 1)
-    group = torch.searchsorted(first_keys[1:], key_offsets[:-1].contiguous(), right=True)
-    feature = _segment_of(offsets.flatten()[batch::batch], size)[1]
-    keys, order = (indices + (key_offsets[:-1] - first_keys[group])[feature]).sort(stable=True)
+    groups, indices, new = groups.contiguous(), indices.contiguous(), indices.new_empty
+    sizes, tile = (size, features, groups.numel() - 1, bags // features), _tiles.BUCKET_TILE
     # Narrow keys take fewer passes to sort.
-    owners, by_group = group.int()[feature[order]].sort(stable=True)
-    keys, order = keys[by_group], order[by_group]
-    ranks = complete_cumsum(((keys[1:] != keys[:-1]) | (owners[1:] != owners[:-1])).long())
-    reverse = torch.empty_like(ranks).scatter_(0, order, ranks)
-    last = torch.searchsorted(ranks[1:], ranks.new_ones(int(ranks[-1]) + 1).cumsum(0))
-
-    numbers = torch.arange(len(groups), dtype=torch.int32, device=groups.device)
-    counts, first_bags = torch.searchsorted(owners[last], numbers).diff(), groups * batch
-    places, owner = _segment_of(first_bags[1:], bags)
-    own_bags = first_bags.diff().clamp_(min=1)[owner]
-    # The first bags of a group take the remainder.
-    lengths = ((counts + first_bags[1:] - 1)[owner] - places) // own_bags
-    lengths = lengths.to(offsets.dtype)
-    return lengths, complete_cumsum(lengths), indices[order[last]], reverse
+    keys, owners = new(size, dtype=torch.int64), new(size, dtype=torch.int32)
+    programs, given = divide_up(size, tile.rows), (key_offsets.contiguous(), groups)
+    launch(_make_keys, programs, tile, *given, offsets.contiguous(), indices, keys, owners, *sizes)
+    keys, order = keys.sort(stable=True)
+    owners, by_group = owners[order].sort(stable=True)
+    ends = torch.empty_like(keys)
+    launch(_mark_ends, programs, tile, keys, owners, by_group, ends, size)
+    ranks = complete_cumsum(ends)
+    results = offsets.new_empty(bags), new(int(ranks[-1])), torch.empty_like(keys)
+    arguments = indices, (order, by_group, owners, ranks), groups, results, *sizes
+    launch(_list_distinct, divide_up(max(size, bags), tile.rows), tile, *arguments)
+    return results[0], complete_cumsum(results[0]), *results[1:]

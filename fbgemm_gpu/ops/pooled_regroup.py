@@ -172,6 +172,10 @@ def _plan(keys: Names, lengths: Widths, groups: Names) -> tuple[np.ndarray, ...]
     return permutes, np.array(in_lengths, np.int32), np.array(out_lengths, np.int32)
 
 
+def plan_of(*arguments: Names | Widths) -> tuple[np.ndarray, ...]:
+    return _plan(*(tuple(map(tuple, lists)) for lists in arguments))
+
+
 @operator(
     "kt_regroup_arguments(Tensor embs, str[][] keys, int[][] lengths, str[][] groups) "
     "-> (Tensor, Tensor, Tensor, int[])"
@@ -187,7 +191,7 @@ def regroup_arguments(
     >>> ops.kt_regroup_arguments(torch.empty(0), [["a", "b"]], [[4, 8]], [["b"]])[0]
     tensor([[0, 0, 4, 0, 8, 0]], dtype=torch.int32)
     """
-    plan = _plan(*(tuple(map(tuple, lists)) for lists in (keys, lengths, groups)))
+    plan = plan_of(keys, lengths, groups)
     permutes, in_shapes, out_shapes = (torch.from_numpy(a.copy()).to(embs.device) for a in plan)
     return permutes, in_shapes, out_shapes, plan[2].tolist()
 
@@ -196,7 +200,7 @@ def regroup_arguments(
 def _(
     embs: Tensor, keys: Names, lengths: Widths, groups: Names
 ) -> tuple[Tensor, Tensor, Tensor, list[int]]:
-    plan = _plan(*(tuple(map(tuple, lists)) for lists in (keys, lengths, groups)))
+    plan = plan_of(keys, lengths, groups)
     permutes, in_shapes, out_shapes = (embs.new_empty(a.shape, dtype=torch.int32) for a in plan)
     return permutes, in_shapes, out_shapes, plan[2].tolist()
 

@@ -71,7 +71,9 @@ def _():
     yield case(map, layout, some_of(ids, 12), offsets, torch.rand(12), 1, 8, 1, terms=5)
     yield case(map, layout, some_of(ids, 12), offsets, None, 2, 4, 0)
     yield case(map, layout, NONE, offsets * 0, None, 0, 8, 5)
-    records = torch.randint(60, (5000, 16), dtype=torch.uint8)
+    spans = torch.tensor([[int(ids[0]), 1], [int(ids[1]), 1]])
+    yield case(map, layout, torch.randint(-1, 1, (12,)), offsets, None, 0, 8, 0, spans, terms=5)
+    map, records = used_map(50, (16,))[0], torch.randint(60, (5000, 16), dtype=torch.uint8)
     write(map, torch.arange(5000) * 2, torch.tensor([7]), records, NONE, False, 0)
     spans = torch.tensor([[7000, 3000], [0, 7000]])
     for dtype, count in (torch.int32, 12), (torch.int64, 6000):

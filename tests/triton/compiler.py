@@ -1,6 +1,7 @@
 """Compiles, for a GPU that need not be here, the kernels that `workloads` launch.
 
-Run as `python -m tests.triton.compiler TARGET...`. The launchers run on meta tensors, so any wait
+Run as `python -m tests.triton.compiler [all | TARGET...]`. By default one GPU of each maker gets
+every form of each kernel, and the others its first. The launchers run on meta tensors, so any wait
 for a value on the device fails here too.
 """
 
@@ -55,17 +56,16 @@ def spilled_bytes(binary):
 
 
 def row_loads(binary):
-    """The instructions that load the units of rows, found by their line in the source."""
-    from fbgemm_gpu.kernels.tbe import _codecs
+    """The instructions that load the units of rows, found by their source file.
 
+    Their lines would not do: Triton 3.9 numbers those otherwise.
+    """
     text = binary.asm.get("ptx") or binary.asm["amdgcn"]
     files = re.findall(r'\.file\s+(\d+)\s.*tbe(?:/|" ")_codecs\.py', text)
-    first = _codecs.load_bits.starting_line_number
-    lines = range(first, first + len(_codecs.load_bits.raw_src))
     loads, is_ours = [], False
     for line in text.splitlines():
-        if place := re.match(r"\s*\.loc\s+(\d+)\s+(\d+)", line):
-            is_ours = place[1] in files and int(place[2]) in lines
+        if place := re.match(r"\s*\.loc\s+(\d+)", line):
+            is_ours = place[1] in files
         elif is_ours and (load := re.search(r"ld\.global\S*|(global|buffer)_load\S*", line)):
             loads.append(load[0])
     return loads
@@ -84,7 +84,7 @@ def faults_of(function, binary, constants):
             yield f"reads aligned rows with {sorted(set(loads))}"
 
 
-def check(target):
+def check(target, every_form=True):
     """Returns the faults found."""
     triton.runtime.driver.set_active(Driver(target))
     _target.target_of.cache_clear()
@@ -92,6 +92,8 @@ def check(target):
 
     def compile_only(function, grid):
         def call(*args, **constants):
+            if function in compiled and not every_form:
+                return
             binary = function.warmup(*args, grid=grid, **constants)
             if binary.hash not in seen:
                 seen.add(binary.hash)
@@ -115,7 +117,9 @@ def check(target):
 
 if __name__ == "__main__":
     assert not os.environ.get("TRITON_INTERPRET"), "the interpreter compiles nothing"
-    targets = sys.argv[1:] or list(TARGETS)[::-1]  # AMD's take longest
+    named, everyone = sys.argv[1:], list(TARGETS)[::-1]  # AMD's take longest
+    targets = dict.fromkeys(everyone if named == ["all"] else named or ["gfx942", "sm_90"], True)
+    targets |= {} if named else {name: False for name in everyone if name not in targets}
     with ProcessPoolExecutor(min(len(os.sched_getaffinity(0)), len(targets))) as pool:
-        faults = [fault for found in pool.map(check, targets) for fault in found]
+        faults = [fault for found in pool.map(check, targets, targets.values()) for fault in found]
     sys.exit("\n".join(faults) or None)

@@ -74,6 +74,17 @@ def operator(name, *arguments):
     return lambda: getattr(ops, name)(*own)
 
 
+def remapping():
+    features, ids = torch.tensor([[0], [4], [0]]), torch.tensor([0, 1, 0, 1]).cuda()
+    tables = ids.clone(), torch.zeros(4).cuda(), torch.tensor([0, 4]).cuda()
+    return lambda: ops.remap_indices_update_utils(11, *features, ids, *tables)
+
+
+def regrouping():
+    pooled = [torch.ones(2, 8).cuda()]
+    return lambda: ops.regroup_keyed_tensor(pooled, [["a", "b"]], [[4, 4]], [["b"], ["a"]])
+
+
 IDS, LENGTHS, OFFSETS = [5, 1, 5, 2], [1, 3], [0, 1, 4]
 # The most launches, the most waits, and what makes the call.
 BUDGETS = {
@@ -105,7 +116,12 @@ BUDGETS = {
     "bucketize": (9, 0, lambda: operator(
         "block_bucketize_sparse_features", LENGTHS, IDS, False, True, [3], 2
     )),
-    "dedup": (48, 1, lambda: operator("jagged_unique_indices", [0, 9], [0, 1], OFFSETS, IDS)),
+    "select rows, size unknown": (21, 1, lambda: operator(
+        "jagged_index_select_2d_forward_v2", [[1], [2], [3], [4]], [1, 0], [1, 4], [3, 4]
+    )),
+    "remap": (2, 0, remapping),
+    "regroup": (5, 0, regrouping),
+    "dedup": (11, 1, lambda: operator("jagged_unique_indices", [0, 9], [0, 1], OFFSETS, IDS)),
 }  # fmt: skip
 
 

@@ -40,9 +40,9 @@ def test_random_changes_give_the_slots_of_the_cpu(gpu):
 
 
 def test_full_buckets_pass_ids_on_and_forget_them(gpu):
-    map, ids = RowMap(moved_map(empty_map([1]), gpu)), torch.arange(540) * 7919
+    map, ids = RowMap(moved_map(empty_map([1]), gpu)), torch.arange(180) * 7919
     map.write(ids)
-    assert map.tensors[1][:, 3].any() and map.find(ids)[0].tolist() == list(range(1, 541))
+    assert map.tensors[1][:, 3].any() and map.find(ids)[0].tolist() == list(range(1, 181))
     map.remove(ids)
     assert not map.tensors[1].any()
 

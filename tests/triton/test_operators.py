@@ -78,6 +78,15 @@ def test_attention_across_tiles(gpu_op, mask, is_silu):
         case.assert_same(case.run(gpu_op(name)), case.run(op(name)))
 
 
+@pytest.mark.parametrize("groups", [[0, 2, 3, 3], [0, 1, 2, 3], [0, 3, 3, 3]])
+def test_duplicates_across_tiles(gpu_op, groups):
+    offsets = torch.cat([torch.zeros(1).long(), torch.randint(4, (3 * 130,))]).cumsum(0)
+    key_offsets = torch.tensor([0, 0, 90, 200] if groups[1] == 2 else [0, 90, 200, 290])
+    case = Case(key_offsets, torch.tensor(groups), offsets, torch.randint(90, (int(offsets[-1]),)))
+    name = "jagged_unique_indices"
+    case.assert_same(case.run(gpu_op(name)), case.run(op(name)))
+
+
 def test_a_search_in_parts(gpu_op):
     queries, rows = (torch.randint(-4, 5, (size, 5)).float() for size in (2, 2300))
     rows[7, 0] = torch.nan

@@ -4,6 +4,7 @@ import importlib
 import pkgutil
 import warnings
 from itertools import cycle
+from unittest.mock import patch
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -118,12 +119,16 @@ def cached_step():
 
 def maps():
     """Those that wait for the device are launched without their operators."""
-    from fbgemm_gpu.kernels import rowmap, zch
+    from fbgemm_gpu.kernels import rowmap, unique, zch
 
     ids, offsets, buckets = integers(8192), integers(2049), integers(99, 16).int()
     index = rowmap._Map([torch.zeros(4).long(), buckets, integers(900, 2)])
     rowmap._move(buckets, ids, index.find(ids), True)
     index.holes(1, 9)
+    with patch.object(unique, "int", lambda _: 9, create=True):
+        unique.jagged_unique_indices(integers(5), integers(5), offsets, ids)
+    features = torch.tensor([[0], [8192], [0]])
+    ops._remap_indices_update_utils(*features, ids, ids, floats(8192), integers(2), [], False)
     ops.pruned_array_lookup(ids.int(), offsets.int(), ids.int(), integers(3))
     ops.pruned_hashmap_lookup(ids.int(), offsets.int(), integers(99, 2).int(), integers(3))
     table = zch._table_of(integers(900, 1), integers(900, 1).int(), None)

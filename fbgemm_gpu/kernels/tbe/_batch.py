@@ -46,10 +46,12 @@ class Lookups(NamedTuple):
 
     keys: Tensor  # its row of the stacked tables
     features: Tensor
-    places: (
-        Tensor  # where its vector starts in the output; then `_locate`'s verdicts on the offsets
-    )
+    places: Tensor  # where its vector starts in the output; then verdicts on the offsets
     factors: Tensor | None
+
+    @property
+    def varying(self) -> tuple[Tensor | None, ...]:
+        return self.keys, self.factors
 
 
 @kernel

@@ -38,6 +38,10 @@ class Runs(NamedTuple):
     part_sums: Tensor  # [parts, widest]
     group_sums: Tensor
 
+    @property
+    def varying(self) -> tuple[Tensor | None, ...]:
+        return self.keys, self.factors, self.gradient
+
 
 @kernel
 def _arrange(

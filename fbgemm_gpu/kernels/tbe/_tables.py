@@ -1,7 +1,7 @@
 """A `layout` tensor, checked once and kept on the device as one record for each feature."""
 
 from collections import defaultdict
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import accumulate
 from math import gcd
 from typing import NamedTuple
@@ -127,9 +127,20 @@ def checked_tables(device: torch.device, content: bytes, as_bytes: bool) -> Tabl
     return Tables(features_of(layout.view(-1, len(Feature._fields))), device, as_bytes)
 
 
-def tables_of(layout: Tensor, device: torch.device, as_bytes: bool = False) -> Tables:
-    """With `as_bytes`, each stored byte of a row counts as one of its values."""
+def _content_of(layout: Tensor) -> bytes:
     content = (layout if layout.is_cpu else layout.cpu()).numpy()
     if content.shape[1:] != (len(Feature._fields),) or not content.size or content.dtype != "int64":
         features_of(layout)  # raises
-    return checked_tables(device, content.tobytes(), as_bytes)
+    return content.tobytes()
+
+
+@lru_cache(maxsize=256)
+def _content_at(address: int, version: int, layout: Tensor) -> bytes:
+    return _content_of(layout)
+
+
+def tables_of(layout: Tensor, device: torch.device, as_bytes: bool = False) -> Tables:
+    """With `as_bytes`, each stored byte of a row counts as one of its values."""
+    if layout.is_inference():  # it has no version
+        return checked_tables(device, _content_of(layout), as_bytes)
+    return checked_tables(device, _content_at(layout.data_ptr(), layout._version, layout), as_bytes)
