@@ -4,9 +4,11 @@ import torch
 from torch import Tensor
 
 from fbgemm_cpu._packed import PackedWeights
+from fbgemm_gpu._script_classes import direct_call
 from fbgemm_gpu.ops._checks import require_dims
 
 packed_linear = torch.ops.fbgemm._packed_linear.default
+direct_linear = direct_call(packed_linear)
 _quantized_linear = torch.ops.fbgemm._packed_quantized_linear.default
 _quantized_conv2d = torch.ops.fbgemm._packed_quantized_conv2d.default
 
@@ -30,7 +32,8 @@ def linear(
     >>> linear(torch.tensor([2.0, 1.0]), pack(torch.tensor([[3.0, 4.0]]), "fp16"))
     tensor([10.])
     """
-    return packed_linear(input, weights.data, weights.out_features, bias, dynamic, relu)
+    call = packed_linear if torch.compiler.is_compiling() else direct_linear
+    return call(input, weights.data, weights.out_features, bias, dynamic, relu)
 
 
 def quantized_linear(

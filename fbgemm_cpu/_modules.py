@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from fbgemm_cpu._functions import packed_linear
+from fbgemm_cpu._functions import direct_linear, packed_linear
 from fbgemm_cpu._packed import PackedWeights, pack
 from fbgemm_gpu._pickling import PickledModule
 from fbgemm_gpu.ops._checks import InputError, require
@@ -126,9 +126,10 @@ class Linear(PickledModule):
 
     def forward(self, input: Tensor) -> Tensor:
         dynamic = "dynamic" in self.precision
-        return packed_linear(
-            input, self.packed_weight, self.out_features, self.bias, dynamic, self.relu
-        )
+        packed, outputs, bias = self.packed_weight, self.out_features, self.bias
+        if not torch.jit.is_scripting() and not torch.compiler.is_compiling():
+            return direct_linear(input, packed, outputs, bias, dynamic, self.relu)
+        return packed_linear(input, packed, outputs, bias, dynamic, self.relu)
 
     def extra_repr(self) -> str:
         return (

@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "jagged/dense.h"
-#include "simd/vector.h"
+#include "quantize/batches.h"
 
 namespace fbgemm_cpu::FBGEMM_ISA {
 namespace {
@@ -66,28 +66,20 @@ constexpr auto list_tiles(std::index_sequence<I...>) {
 }
 constexpr auto kTiles = list_tiles(std::make_index_sequence<kTileRows * kTileVectors>());
 
-// Alternates the lanes of `a` and `b`, from lane From on.
-template <int From, size_t... Lane>
-FBGEMM_INLINE Floats interleave(Floats a, Floats b, std::index_sequence<Lane...>) {
-#if __has_builtin(__builtin_shufflevector)
-  return __builtin_shufflevector(a, b, (From + Lane / 2 + Lane % 2 * kLanes)...);
-#else
-  return __builtin_shuffle(a, b, Ints{(From + Lane / 2 + Lane % 2 * kLanes)...});
-#endif
-}
-
-template <int Rounds = std::countr_zero(unsigned{kLanes})>
+// The first two rounds stay within 128 bits, where shuffles are cheapest.
+template <int Done = 1>
 FBGEMM_INLINE void transpose(Floats (&x)[kLanes]) {
   constexpr auto kEach = std::make_index_sequence<kLanes>();
+  constexpr int kSpan = Done < 4 ? 4 : kLanes, kRun = Done < 4 ? 1 : 4;
   Floats mixed[kLanes];
 #pragma GCC unroll 8
   for (int i = 0; i < kLanes / 2; ++i) {
-    mixed[2 * i] = interleave<0>(x[i], x[i + kLanes / 2], kEach);
-    mixed[2 * i + 1] = interleave<kLanes / 2>(x[i], x[i + kLanes / 2], kEach);
+    mixed[i] = deinterleave<kSpan, kRun, 0>(x[2 * i], x[2 * i + 1], kEach);
+    mixed[i + kLanes / 2] = deinterleave<kSpan, kRun, 1>(x[2 * i], x[2 * i + 1], kEach);
   }
 #pragma GCC unroll 16
   for (int i = 0; i < kLanes; ++i) x[i] = mixed[i];
-  if constexpr (Rounds > 1) transpose<Rounds - 1>(x);
+  if constexpr (2 * Done < kLanes) transpose<2 * Done>(x);
 }
 
 }  // namespace
