@@ -3,6 +3,8 @@
 import os
 import random
 import struct
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -72,8 +74,7 @@ def test_a_large_table_is_mapped_and_checked_as_it_is_read(tmp_path):
         file.seek(path.stat().st_size // 2)
         file.write(b"spoilt")
     served = deploy.load(path)
-    with open("/proc/self/maps") as maps:
-        assert str(path) in maps.read()
+    assert sys.platform != "linux" or str(path) in Path("/proc/self/maps").read_text()
     assert served(torch.tensor([0, 2**18])).eq(1).all()
     for use in lambda: served(torch.arange(2**17, 2**17 + 2**10)), lambda: served.save(path):
         with pytest.raises(RuntimeError, match="damaged"):
@@ -111,7 +112,7 @@ def forged(words, draw):
 
 
 def test_fuzz_no_plan_leaves_its_memory():
-    """Under scripts/sanitize each part and each row of scratch is a block of its own."""
+    """Under scripts/sanitize each part, and each use of scratch, is a block of its own."""
     parts, draw = list(parts_of(FIXTURE.read_bytes())), random.Random(0)
     served = deploy.load(FIXTURE)
     runner, inputs, _ = served._stages[0]
