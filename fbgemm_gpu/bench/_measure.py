@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -72,6 +73,17 @@ def seconds_each(*steps: Callable[[], object], rounds: int, batches: int = BATCH
     """The median time of each step. They take turns, so that a noisy machine slows all alike."""
     times = [[seconds_per_step(step, batches=batches) for step in steps] for _ in range(rounds + 1)]
     return [statistics.median(column) for column in zip(*times[1:], strict=True)]
+
+
+def latencies(step: Callable[[], object], duration: float) -> list[float]:
+    """The time of each call. It first lets other processes' threads stop spinning."""
+    time.sleep(0.06)
+    step()  # wakes this one's
+    marks = [time.perf_counter()]
+    while marks[-1] - marks[0] < duration:
+        step()
+        marks.append(time.perf_counter())
+    return [after - before for before, after in pairwise(marks)]
 
 
 def python_command(peer: str | None) -> list[str]:
