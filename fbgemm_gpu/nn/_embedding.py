@@ -132,10 +132,11 @@ class Embedding(Table, nn.Embedding):
         if not torch.jit.is_scripting():
             if parameters.leaves_graph(self):
                 return parameters.outside_graph(Embedding.forward, self, input)
-        weight = self.weight
-        if not torch.jit.is_scripting():
+            weight = self.weight
             if parameters.is_eager(self, weight, input):
                 return self._look_up(weight, input)
+        else:
+            weight = self.weight
         is_saved = torch.jit.is_scripting() or torch.jit.is_tracing()
         by_count = self.scale_grad_by_freq
         is_sparse = is_saved and self.sparse and not by_count
@@ -202,10 +203,11 @@ class EmbeddingBag(Table, nn.EmbeddingBag):
         if not torch.jit.is_scripting():
             if parameters.leaves_graph(self):
                 return parameters.outside_graph(EmbeddingBag.forward, self, input, offsets, factors)
-        weight = self.weight
-        if not torch.jit.is_scripting():
+            weight = self.weight
             if parameters.is_eager(self, weight, input) and self._is_usual(input, offsets, factors):
                 return self._look_up(weight, input, offsets, factors)
+        else:
+            weight = self.weight
         is_saved = torch.jit.is_scripting() or torch.jit.is_tracing()
         by_count = self.scale_grad_by_freq
         is_sparse = is_saved and self.sparse and not by_count and self.mode != "max"

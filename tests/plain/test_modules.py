@@ -206,7 +206,7 @@ def test_hooks_see_the_summed_gradient():
 
 def test_a_loop_over_tables_does_not_compile_each_of_them():
     torch.compiler.reset()
-    tables = [fbgemm_gpu.nn.EmbeddingBag(rows, 2) for rows in range(2, 12)]
+    tables = [ours.EmbeddingBag(rows, 2) for rows in range(2, 12)]
 
     @torch.compile(backend="eager")
     def total(ids):
