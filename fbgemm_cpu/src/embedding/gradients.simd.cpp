@@ -32,7 +32,6 @@ struct SumRows {
   }
 };
 
-// Several rows share each load of the gradient, and their sums do not wait for each other.
 template <class Codec>
 void dot(const BagList& list, const float* gradient, int64_t stride, float* output) {
   constexpr int kRows = 4;
@@ -59,23 +58,11 @@ void dot(const BagList& list, const float* gradient, int64_t stride, float* outp
 #pragma GCC unroll 4
         for (int r = 0; r < kRows; ++r) own[r] = r < count && rows[r] ? rows[r] : some;
       }
-      Floats products[kRows] = {};
-      if (some) [[likely]] {
-        Decoder<Codec> decoders[kRows];
-#pragma GCC unroll 4
-        for (int r = 0; r < kRows; ++r) decoders[r].start(codec, own[r]);
-        for_each_vector(dim, [&](int64_t column, auto lanes) FBGEMM_INLINE_LAMBDA {
-          const Floats factors = load(gradient + column, lanes);
-#pragma GCC unroll 4
-          for (int r = 0; r < kRows; ++r) {
-            products[r] =
-                multiply_add(decoders[r].values(codec, column, lanes), factors, products[r]);
-          }
-        });
-      }
-#pragma GCC unroll 4
-      for (int r = 0; r < kRows; ++r) {
-        if (r < count) output[first + r] = rows[r] ? sum_of(products[r]) * share : 0;
+      const FourFloats products = some ? dot_four(codec, own, gradient, dim) * share : FourFloats{};
+      if (is_whole) [[likely]] {
+        write(output + first, products);
+      } else {
+        for (int r = 0; r < count; ++r) output[first + r] = rows[r] ? products[r] : 0;
       }
     }
   }

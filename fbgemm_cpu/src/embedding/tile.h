@@ -88,6 +88,39 @@ auto tile_kernel(int64_t columns) {
   return kKernels[columns % kLanes != 0][(columns - 1) / kLanes];
 }
 
+// The sums of neighbouring lanes: in each group of four, those of `a` and then those of `b`.
+template <int... Lane>
+FBGEMM_INLINE Floats add_pairs(Floats a, Floats b, std::integer_sequence<int, Lane...>) {
+  return Floats{(Lane & 2 ? b : a)[(Lane & ~3) + Lane % 2 * 2]...} +
+         Floats{(Lane & 2 ? b : a)[(Lane & ~3) + Lane % 2 * 2 + 1]...};
+}
+
+using FourFloats = float __attribute__((vector_size(16)));
+
+// The dot products of four rows with one vector. They share its loads and their final shuffles.
+template <class Codec>
+FBGEMM_INLINE FourFloats dot_four(const Codec& codec, const RowPointer (&rows)[4],
+                                  const float* vector, int64_t dim) {
+  Decoder<Codec> decoders[4];
+  Floats sums[4] = {};
+#pragma GCC unroll 4
+  for (int r = 0; r < 4; ++r) decoders[r].start(codec, rows[r]);
+  for_each_vector(dim, [&](int64_t column, auto lanes) FBGEMM_INLINE_LAMBDA {
+    const Floats factors = load(vector + column, lanes);
+#pragma GCC unroll 4
+    for (int r = 0; r < 4; ++r) {
+      sums[r] = multiply_add(decoders[r].values(codec, column, lanes), factors, sums[r]);
+    }
+  });
+  constexpr auto kEach = std::make_integer_sequence<int, kLanes>();
+  const Floats x =
+      add_pairs(add_pairs(sums[0], sums[1], kEach), add_pairs(sums[2], sums[3], kEach), kEach);
+  FourFloats total = {x[0], x[1], x[2], x[3]};
+#pragma GCC unroll 4
+  for (int i = 4; i < kLanes; i += 4) total += FourFloats{x[i], x[i + 1], x[i + 2], x[i + 3]};
+  return total;
+}
+
 // The columns of a row's last tile.
 constexpr int64_t last_tile_columns(int64_t dim) { return (dim - 1) % kTileColumns + 1; }
 

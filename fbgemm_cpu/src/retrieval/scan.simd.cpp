@@ -1,11 +1,8 @@
 // Scores exist for one block of rows at a time, while it is in the L1 cache.
 #include "retrieval/scan.h"
 
-#include <utility>
-
-#include "embedding/kernels.h"
+#include "embedding/tile.h"
 #include "jagged/dense.h"
-#include "simd/vector.h"
 
 namespace fbgemm_cpu::FBGEMM_ISA {
 namespace {
@@ -34,16 +31,37 @@ FBGEMM_INLINE void for_each_block(const RowScan& scan, int64_t height, Body body
 // A threshold of NaN lets every score pass.
 FBGEMM_INLINE Ints passes(Floats scores, Floats thresholds) { return ~(scores <= thresholds); }
 
+// Writes the scores of `count` rows, and up to three more.
+template <class Codec>
+void score_rows(const Feature& table, RowPointer first, int64_t count, const float* query,
+                float* scores) {
+  const Codec codec(table);
+  const int64_t dim = table.dim, stride = table.stride;
+  const int64_t ahead = 4 * std::min(stride, 2 * table.row_bytes());
+  const RowPointer last = first + (count - 1) * stride;
+  for (int64_t i = 0; i < count; i += 4) {
+    RowPointer rows[4];
+#pragma GCC unroll 4
+    for (int r = 0; r < 4; ++r) rows[r] = i + r < count ? first + (i + r) * stride : last;
+    const uintptr_t coming = uintptr_t(rows[0]) + prefetch_distance(stride) * stride;
+#pragma GCC unroll 1
+    for (int64_t at = 0; at < ahead; at += 64) prefetch_line<kIntoL1>(RowPointer(coming + at));
+    write(scores + i, dot_four(codec, rows, query, dim));
+  }
+}
+
 void scan_for_few(const RowScan& scan) {
-  const int64_t height = std::max<int64_t>(2 * kBlockBytes / scan.table.row_bytes(), kLanes);
+  const Feature& table = scan.table;
+  const auto score = with_codec(table.format, []<class Codec>() { return &score_rows<Codec>; });
+  const int64_t height = divide_up(2 * kBlockBytes, kLanes * table.row_bytes()) * kLanes;
   const Scratch<float> scores(height);
   float thresholds[kManyQueries];
   std::fill_n(thresholds, kManyQueries, NAN);
-  for_each_block(scan, height, [&](BagList bags, int64_t first) {
-    const int64_t count = std::exchange(bags.count, 1), bounds[] = {0, count};
-    bags.bounds = bounds;
+  for (int64_t first = 0; first < scan.rows; first += height) {
+    const int64_t count = std::min(height, scan.rows - first);
+    const RowPointer rows = scan.weights + table.offset + (scan.first_row + first) * table.stride;
     for (size_t q = 0; q < scan.selections.size(); ++q) {
-      dot_bags(bags, scan.queries + q * scan.table.dim, 0, scores.data());
+      score(table, rows, count, scan.queries + q * table.dim, scores.data());
       float& threshold = thresholds[q];
       for_each_vector(count, [&](int64_t start, auto lanes) {
         if (!any(passes(load(&scores[start], lanes), splat(threshold)))) return;
@@ -53,7 +71,7 @@ void scan_for_few(const RowScan& scan) {
         }
       });
     }
-  });
+  }
 }
 
 void scan_for_many(const RowScan& scan) {
