@@ -17,6 +17,7 @@ from fbgemm_gpu.bench._measure import (
     Options,
     Remote,
     Workload,
+    huge_pages_for,
     seconds_per_step,
     thread_settings,
 )
@@ -55,7 +56,8 @@ def _measure(group_name: str, name: str, options: Options) -> tuple[str, float |
     with ExitStack() as stack:
 
         def start(peer: str | None) -> Remote:
-            remote = Remote(peer, _result_then_times, group_name, name, environment=environment)
+            own = environment | huge_pages_for(peer)
+            remote = Remote(peer, _result_then_times, group_name, name, environment=own)
             return stack.enter_context(remote)
 
         sides = [start(None), start(options.peer)] if options.peer else [start(None)]

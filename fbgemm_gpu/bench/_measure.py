@@ -127,8 +127,13 @@ class Remote(ExitStack):
         raise Failure(self._errors.read().strip().rpartition("\n")[2])
 
 
+def huge_pages_for(peer: str | None) -> dict[str, str]:
+    """Has PyTorch give the peer's tables the huge pages that ours ask for themselves."""
+    return {"THP_MEM_ALLOC_ENABLE": "1"} if peer else {}
+
+
 def thread_settings(options: Options) -> dict[str, str]:
-    """Also has FBGEMM 1.9 serve on these threads, and find the processor's vector units.
+    """Also asks FBGEMM 1.9 to serve on these threads, and lets it find the vector units.
 
     Some builds of PyTorch hold two copies of cpuinfo, and FBGEMM would read the empty one.
     """

@@ -13,7 +13,13 @@ from itertools import cycle
 
 import torch
 
-from fbgemm_gpu.bench._measure import STEADY_MALLOC, Options, Remote, thread_settings
+from fbgemm_gpu.bench._measure import (
+    STEADY_MALLOC,
+    Options,
+    Remote,
+    huge_pages_for,
+    thread_settings,
+)
 from fbgemm_gpu.bench._tables import dlrm, inference_module
 
 ROWS = ["batch_1", "batch_32", "batch_512"]
@@ -45,7 +51,8 @@ def run(options: Options) -> bool:
     for name in filter(options.selects, ROWS):
         arguments = (name.removeprefix("batch_"), str(options.threads), str(options.rounds))
         for peer in [None, options.peer] if options.peer else [None]:
-            with Remote(peer, _rates, *arguments, environment=environment) as remote:
+            own = environment | huge_pages_for(peer)
+            with Remote(peer, _rates, *arguments, environment=own) as remote:
                 one, all_ = remote.next()
             label = "  the peer" if peer else name
             print(f"{label:32}{one:12.0f}{all_:12.0f}{all_ / one:9.2f}", flush=True)
