@@ -50,7 +50,7 @@ _TWINS = (
     ("mx4", "mx4", "_quantize _dequantize"),
     ("fp8_gemm", "fp8_gemm", "f8f8bf16_rowwise f8f8bf16_rowwise_batched"),
     ("attention", "attention", "attend attend_backward"),
-    ("retrieval", "retrieval", "top_k gather_dot to_queries to_rows"),
+    ("retrieval", "retrieval", "top_k top_k_by_id gather_dot to_queries to_rows"),
     ("pruning", "pruning", "pruned_array_lookup pruned_hashmap_lookup"),
     ("float_formats", "float_formats", "quantize_hfp8 dequantize_hfp8"),
     ("index_select", "index_select", "index_select_dim0 group_index_select_dim0 _group_add"),

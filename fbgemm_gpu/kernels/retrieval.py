@@ -14,9 +14,18 @@ from fbgemm_gpu.kernels._numbers import bits_of, load, nan_where, store
 from fbgemm_gpu.kernels._rows import are_indices
 from fbgemm_gpu.kernels.tbe._codecs import Codec, load_rows
 from fbgemm_gpu.kernels.tbe._tables import tables_of
+from fbgemm_gpu.ops import retrieval as plain
+from fbgemm_gpu.ops._atomic import EXCLUSIVE
 from fbgemm_gpu.ops._checks import FLOAT_DTYPES
 from fbgemm_gpu.ops.jagged._common import require_shape
-from fbgemm_gpu.ops.retrieval import check_factors, check_ids, check_search, table_of
+from fbgemm_gpu.ops.retrieval import (
+    check_factors,
+    check_ids,
+    check_search,
+    in_order_of_id,
+    table_of,
+    with_ids,
+)
 
 # A key is a score's rank and then the complement of its id, so the better has the greater.
 _NO_KEY, _ID_BITS = tl.constexpr(-(2**63)), tl.constexpr(2**32 - 1)
@@ -70,8 +79,10 @@ def _is_excluded(excluded: tl.tuple, own: tl.tensor, live: tl.tensor, ids: tl.te
 def _search(
     queries: tl.tensor,
     table: tl.tuple,
+    order: tl.tensor,
     excluded: tl.tuple,
     output: tl.tensor,
+    height: tl.int64,
     count: tl.int64,
     parts: tl.int64,
     CODEC: tl.constexpr,
@@ -80,13 +91,14 @@ def _search(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Keeps the best keys of some queries, among every `parts`-th tile of rows."""
+    """Keeps the best keys of some queries, among every `parts`-th tile of rows, in `order`."""
     own, part = span(program() // parts, QUERIES), program() % parts
-    height, dim, slots = table[3], table[4], tl.arange(0, KEPT)[None, :]
+    dim, slots = table[4], tl.arange(0, KEPT)[None, :]
     best = tl.full([QUERIES, KEPT], _NO_KEY, tl.int64)
     block = part
     while block * ROWS < height:
         ids = span(block, ROWS)
+        places = ids if order is None else tl.load(order + ids, ids < height, other=0)
         scores = tl.zeros([QUERIES, ROWS], tl.float32)
         tile = block * 0
         while tile * COLUMNS < dim:
@@ -94,7 +106,7 @@ def _search(
             x = load(
                 queries + own[:, None] * dim + columns, (own < count)[:, None] & (columns < dim)
             )
-            rows = _values(table, ids, ids < height, tile, CODEC, COLUMNS)
+            rows = _values(table, places, ids < height, tile, CODEC, COLUMNS)
             scores = tl.dot(x, rows.T, scores, input_precision="ieee")
             tile += 1
         bits = tl.where(scores == 0, 0, bits_of(scores))
@@ -116,9 +128,15 @@ def _search(
 
 
 def top_k(
-    queries: Tensor, rows: Tensor, layout: Tensor | None, k: int, *excluded: Any
+    queries: Tensor,
+    rows: Tensor,
+    layout: Tensor | None,
+    k: int,
+    *excluded: Any,
+    order: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     height, count = check_search(queries, rows, layout, k, *excluded).rows, len(queries)
+    height = height if order is None else len(order)
     if not (0 < k <= _tiles.SEARCH_MOST_RESULTS and height < 2**32 and are_indices(*excluded)):
         return NotImplemented
     (table, codec), tile = _located(rows, layout, queries.shape[1]), _tiles.SEARCH_TILE
@@ -131,8 +149,8 @@ def top_k(
         None if excluded[0] is None else (*(x.contiguous() for x in excluded), excluded[0].numel())
     )
     launch(
-        *(_search, groups * parts, tile, queries.detach().contiguous(), table, lists, keys),
-        *(count, parts),
+        *(_search, groups * parts, tile, queries.detach().contiguous(), table, order, lists, keys),
+        *(height, count, parts),
         CODEC=codec,
         KEPT=kept,
         QUERIES=_tiles.SEARCH_QUERIES,
@@ -143,6 +161,19 @@ def top_k(
     return scores.masked_fill(is_empty, -torch.inf), (~keys & _ID_BITS.value).masked_fill(
         is_empty, -1
     )
+
+
+def top_k_by_id(
+    queries: Tensor, map: list[Tensor], layout: Tensor, k: int, *excluded: Any
+) -> tuple[Tensor, Tensor]:
+    """The rows are read where they lie, in the order of their ids, which breaks the ties."""
+    with EXCLUSIVE:
+        ids, slots, placed, places = in_order_of_id(map, layout, k, excluded[0])
+        table = map[3].flatten(), placed, min(k, len(ids))
+        best = top_k(queries, *table, places, excluded[1], order=slots)
+        if best is NotImplemented:
+            return plain.top_k_by_id(queries, map, layout, k, *excluded)
+    return with_ids(*best, ids, k)
 
 
 @kernel

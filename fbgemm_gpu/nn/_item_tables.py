@@ -1,5 +1,6 @@
 """Reads the rows of whatever holds a table: a matrix, or any of the embedding modules."""
 
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -47,14 +48,11 @@ class ItemTable:
         holder = self._holder
         if not isinstance(holder, _DynamicTable | _ServedTable):
             return ops._top_k.default(queries, *self.stored(), k, *excluded)
-        rest = holder._layout, k, *(None if x is None else x.cpu() for x in excluded)
-        if isinstance(holder, _ServedTable):
-            scores, ids = ops._rowmap_top_k.default(queries.cpu(), holder._map, *rest)
-        else:
-            with holder._rows.lock:  # which a training step holds
-                scores, ids = ops._rowmap_top_k.default(
-                    queries.cpu(), holder._rows.map.tensors, *rest
-                )
+        # A training step holds this lock. A delta is one native call, which the search waits for.
+        with holder._rows.lock if isinstance(holder, _DynamicTable) else nullcontext():
+            map = holder._rows.map.tensors
+            given = [None if x is None else x.to(map[2].device) for x in (queries, *excluded)]
+            scores, ids = ops._rowmap_top_k.default(given[0], map, holder._layout, k, *given[1:])
         return scores.to(queries.device), ids.to(queries.device)
 
     def stored(self) -> Stored:

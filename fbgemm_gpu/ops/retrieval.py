@@ -136,6 +136,28 @@ def _(queries: Tensor, rows: Tensor, layout: Any, k: int, *rest: Any) -> tuple[T
     return rows.new_empty(shape, dtype=torch.float32), rows.new_empty(shape, dtype=torch.int64)
 
 
+def in_order_of_id(
+    map: list[Tensor], layout: Tensor, k: int, exclude: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """A map's ids, their slots, its plane's layout, and the excluded ids' places among them."""
+    index = Index(map)
+    require(bool(index.planes), "the map has no plane of rows")
+    require_not_negative(k, "k")
+    slots = (index.headers[: int(index.counts[LAST_SLOT]) + 1, 1] != FREE).nonzero()[:, 0]
+    (ids, order), (height, stride) = index.headers[slots, 0].sort(), index.planes[0].shape
+    placed = [x._replace(offset=0, rows=height, stride=stride) for x in features_of(layout)]
+    if exclude is not None:
+        exclude = flat_integers(exclude, "exclude").contiguous()
+        exclude = torch.searchsorted(ids, exclude).where(torch.isin(exclude, ids), -1)
+    return ids, slots[order], as_layout(placed), exclude
+
+
+def with_ids(scores: Tensor, places: Tensor, ids: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    rest = 0, k - scores.shape[1]
+    found = pad(ids, (0, 1), value=-1)[pad(places, rest, value=-1)]
+    return pad(scores, rest, value=-torch.inf), found
+
+
 @without_derivative
 @operator(
     "_rowmap_top_k(Tensor queries, Tensor[] map, Tensor layout, SymInt k, Tensor? exclude, "
@@ -150,20 +172,10 @@ def top_k_by_id(
     exclude_offsets: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """As `_top_k` in the first plane of a row map, by raw id. `k` may exceed the rows."""
-    index = Index(map)
-    require(bool(index.planes), "the map has no plane of rows")
-    require_not_negative(k, "k")
-    slots = (index.headers[: int(index.counts[LAST_SLOT]) + 1, 1] != FREE).nonzero()[:, 0]
-    ids, order = index.headers[slots, 0].sort()
-    rows, found = index.planes[0][slots[order]], min(k, len(ids))
-    place = {"offset": 0, "rows": len(rows), "stride": rows.shape[1]}
-    layout = as_layout([feature._replace(**place) for feature in features_of(layout)])
-    if exclude is not None:
-        exclude = flat_integers(exclude, "exclude").contiguous()
-        exclude = torch.searchsorted(ids, exclude).where(torch.isin(exclude, ids), -1)
-    scores, places = top_k(queries, rows.flatten(), layout, found, exclude, exclude_offsets)
-    ids = pad(ids, (0, 1), value=-1)[pad(places, (0, k - found), value=-1)]
-    return pad(scores, (0, k - found), value=-torch.inf), ids
+    ids, slots, layout, places = in_order_of_id(map, layout, k, exclude)
+    layout = as_layout([feature._replace(rows=len(ids)) for feature in features_of(layout)])
+    rows, count = map[3][slots].flatten(), min(k, len(ids))
+    return with_ids(*top_k(queries, rows, layout, count, places, exclude_offsets), ids, k)
 
 
 @shape_of(top_k_by_id)

@@ -184,6 +184,8 @@ def retrieval():
     functional.top_k(
         floats(32, 64), floats(100_000, 72, dtype=torch.uint8), 100, exclude=integers(32, 9)
     )
+    in_order = floats(32, 64), floats(1000, 64), None, 10, None, None
+    fbgemm_gpu.kernels.launcher_of("_top_k")(*in_order, order=integers(900))
 
 
 def run():
