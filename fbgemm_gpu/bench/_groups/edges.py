@@ -87,14 +87,7 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
         ops.jagged_index_select, *_select(*_columns(1024, 50, 64), 128)
     ),
     "strided_softmax": lambda: call(ops.jagged_softmax, *_columns(256, 100, 64), 100),
-    "strided_quantize": lambda: call(
-        ops.FloatToFused8BitRowwiseQuantized, torch.randn(16384, 256)[:, :128]
-    ),
     "strided_pack": lambda: call(ops.pack_segments, *_select(*_columns(512, 100, 64), 0)[:2], 100),
-    "strided_dequantize": lambda: call(
-        ops.Fused8BitRowwiseQuantizedToFloat,
-        ops.FloatToFused8BitRowwiseQuantized(torch.randn(32768, 128))[::2],
-    ),
     "pack_segments": lambda: call(ops.pack_segments, *_select(*jagged(4096, 8, 4), 0)[:2], 8),
     "narrow_softmax": lambda: call(ops.jagged_softmax, *jagged(4096, 20, 1), 20),
     "narrow_dense_bmm": lambda: _narrow_product(
