@@ -68,7 +68,7 @@ class AttentionCall {
   }
 
   HeadsOperand queries, keys, values;
-  fbgemm_cpu::Attention attention;
+  fbgemm_cpu::Attention attention{};
 
  private:
   bool is_double() const { return queries.first.type == NumberType::fp64; }

@@ -28,7 +28,7 @@ Feature format_of(const Tensor& rows, int64_t dim) {
   }
   table.scale_bias_last = 1;
   table.scale_bias_bytes = width - 8 == dim ? 8 : 4;
-  for (const auto [per_byte, format] :
+  for (const auto& [per_byte, format] :
        {std::pair{1, RowFormat::int8}, {2, RowFormat::int4}, {4, RowFormat::int2}}) {
     table.format = format;
     if (dim % per_byte == 0 && width - table.scale_bias_bytes == dim / per_byte) return table;
