@@ -102,7 +102,7 @@ def even_length(offsets: Any, ids: Any, has_last: bool) -> int | None:
     if name_of(offsets) != "arange":
         return None
     settings = named_arguments(offsets)
-    step, bags = settings.get("step", 1), offsets.meta["val"].shape[0] - has_last
+    step, bags = settings.get("step", 1), offsets.meta["val"].shape[0] - int(has_last)
     if settings.get("start", 0) != 0 or not isinstance(step, int) or not isinstance(factor, int):
         return None
     return step * factor if is_same_size(bags * step * factor, ids.meta["val"].shape[0]) else None
