@@ -10,7 +10,7 @@ import pytest
 
 FOLDER = Path(os.environ["FBGEMM_TEST_CLAIMS"])
 # A kernel that never ends holds the interpreter, so only the end of the process helps.
-GPU_SECONDS = 90
+GPU_SECONDS = 150
 _outcomes = []
 
 

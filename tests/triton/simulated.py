@@ -90,6 +90,11 @@ def _bytes_of(storage):
     )
 
 
+class _Scope(nullcontext):
+    def __init__(self, *_):
+        self.enter_result = None
+
+
 class Graph:
     def __init__(self):
         self.calls, self.before = [], {}
@@ -222,15 +227,16 @@ class Simulator:
 
     def _cuda_functions(self):
         def nothing(*_):
-            return nullcontext()
+            return 0
 
-        stream = SimpleNamespace(cuda_stream=0, wait_stream=nothing, synchronize=self.wait)
+        class Stream:
+            cuda_stream, wait_stream, synchronize, __init__ = 0, nothing, self.wait, _Scope.__init__
+
+        idle = "_lazy_init init empty_cache current_device memory_reserved memory_allocated"
         return {
-            **dict.fromkeys(("_lazy_init", "init", "device", "stream", "empty_cache"), nothing),
-            **dict.fromkeys(
-                ("current_device", "memory_reserved", "memory_allocated"), lambda *_: 0
-            ),
-            **dict.fromkeys(("Stream", "current_stream"), lambda *_: stream),
+            **dict.fromkeys(idle.split(), nothing),
+            **dict.fromkeys(("device", "stream"), _Scope),
+            **dict.fromkeys(("Stream", "current_stream"), Stream),
             "is_available": lambda: True,
             "device_count": lambda: 1,
             "mem_get_info": lambda *_: (self.capacity - self.used, self.capacity),
