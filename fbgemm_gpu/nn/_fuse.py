@@ -1,4 +1,4 @@
-"""Gives a model's interaction and cross layers fused kernels."""
+"""Gives a model's interaction, cross and linear layers fused kernels."""
 
 from copy import deepcopy
 from functools import cache, wraps
@@ -17,7 +17,7 @@ _LIBRARIES = ("torch", "torchrec", "fbgemm_gpu", "fbgemm_cpu")
 
 
 def fuse(model: Model) -> Model:
-    """Makes the dot interaction and cross layers of `model` run fused kernels, and returns it.
+    """Gives the interaction, cross and linear layers of `model` fused kernels, and returns it.
 
     The model changes in place. Its modules, parameters, hooks and ``state_dict`` stay as they
     were, and so does what it computes, up to rounding. The manual's page on fusing says what is

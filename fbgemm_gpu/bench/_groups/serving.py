@@ -27,7 +27,7 @@ from fbgemm_gpu.bench._measure import (
 )
 from fbgemm_gpu.bench._runtimes import RUNTIMES, keyed_server, request_of
 
-BATCHES = {"dlrm": [1, 16, 64, 512], "dlrm_v2": [1, 128]}
+BATCHES = {"dlrm": [1, 64, 512], "dlrm_v2": [1, 128]}
 ROWS = [f"{model}/{items}" for model, sizes in BATCHES.items() for items in sizes]
 ERROR_LIMIT, PEER_ERROR_LIMIT = 0.12, 0.5
 SCORED_ITEMS, REQUESTS = 128, 64

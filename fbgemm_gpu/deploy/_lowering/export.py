@@ -66,8 +66,10 @@ def example_size(size: Any) -> int | None:
     """None for a size that depends on a request's values."""
     if isinstance(size, int):
         return size
-    value = size.node.shape_env.size_hint(size.node.expr, allow_none=True)
-    return None if value is None else int(value)
+    # Its own hint would miss a size that was only later found to follow the batch's.
+    sizes = size.node.shape_env
+    value = size.node.expr.xreplace(getattr(sizes, "backed_var_to_val", None) or sizes.var_to_val)
+    return None if getattr(value, "free_symbols", None) else int(value)
 
 
 def is_fixed(size: Any) -> bool:
