@@ -77,6 +77,8 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   list(APPEND instruction_sets avx2 avx512)
   set(avx2_flags -mavx2 -mfma -mf16c -mbmi2)
   set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  # Clang takes any argument of 64 bytes that holds a vector for one of AVX-512.
+  list(APPEND avx2_flags $<$<NOT:$<CXX_COMPILER_ID:GNU>>:-Wno-psabi>)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   list(APPEND instruction_sets neon)
 endif()

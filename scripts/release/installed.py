@@ -27,7 +27,12 @@ INFERENCE_TESTS = (
     "tests/gemm/test_modules.py",
     "tests/serving/test_requests.py",
 )
-KERNEL_TESTS = ("tests/test_operators.py", "tests/tbe/test_optimizers.py", "tests/serving")
+KERNEL_TESTS = (
+    "tests/test_operators.py",
+    "tests/tbe/test_optimizers.py",
+    "tests/gemm/test_products.py",
+    "tests/serving/test_file.py",
+)
 INTERPRETED_TRITON = "triton==3.7.1"
 
 

@@ -90,8 +90,9 @@ struct HeadroomLoop {
         // The registers are full, so the wide sums and the ones stay in memory.
         static constexpr Ints kOnes = Ints{} + 0x10001;
         using Stored [[gnu::aligned(4), gnu::may_alias]] = Ints;
+        Stored* wide = reinterpret_cast<Stored*>(out + r * kBlockColumns + v * kLanes);
         asm("vpmaddwd %2, %0, %0\n\tvpaddd %1, %0, %0\n\tvmovups %0, %1"
-            : "+v"(sum), "+m"(*reinterpret_cast<Stored*>(out + r * kBlockColumns + v * kLanes))
+            : "+v"(sum), "+m"(*wide)
             : "m"(kOnes));
       });
     };
