@@ -70,8 +70,8 @@ class ItemTable:
             return Stored(holder)
         if not (isinstance(holder, TableModule) and holder._has_a_row_for_each_id()):
             raise UsageError(
-                f"a {type(holder).__name__} cannot be searched, or not while it is pruned, on disk "
-                "or unallocated: pass its rows as a matrix"
+                f"this {type(holder).__name__} is no table in memory with a row for each id: it is "
+                "of another kind, pruned, on disk or unallocated. Pass its rows as a matrix"
             )
         weights, feature = holder._own_weights().detach(), self._feature
         return Stored(weights.view(torch.uint8), holder._layout[feature : feature + 1])

@@ -174,7 +174,8 @@ def sampled_softmax_loss(
         logits = _own_logits(queries, items, torch.cat([targets[:, None], negatives], 1), normalize)
     if log_q is not None:
         if log_q.dim() == 1:
-            log_q = torch.cat([log_q[targets, None], log_q[negatives].expand(count, -1)], 1)
+            own, others = (nn.functional.embedding(x, log_q[:, None]) for x in (targets, negatives))
+            log_q = torch.cat([own, others.squeeze(-1).expand(count, -1)], 1)
         logits = logits - log_q.expand_as(logits)
     if remove_accidental_hits:
         is_hit = nn.functional.pad(negatives == targets[:, None], (1, 0))
