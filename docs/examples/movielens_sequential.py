@@ -43,9 +43,8 @@ class SASRec(nn.Module):
         to_go = offsets[1:].repeat_interleave(offsets.diff()) - 1 - torch.arange(len(ids))
         x = self.dropout(self.items(ids) * DIMENSION**0.5 + self.positions(to_go))
         for project, network in zip(self.projections, self.networks, strict=True):
-            x = x + self.attend(
-                *project(x).unflatten(1, (3, HEADS, -1)).unbind(1), offsets
-            ).flatten(1)
+            q, k, v = project(x).unflatten(1, (3, HEADS, -1)).unbind(1)
+            x = x + self.attend(q, k, v, offsets).flatten(1)
             x = x + network(x)
         return normalize(x)
 
@@ -99,10 +98,8 @@ def train(model: SASRec, histories: list[Tensor], epochs: int) -> float:
     batches = [b for _ in range(epochs) for b in torch.randperm(len(histories)).split(BATCH_SIZE)]
     for users in (progress := tqdm(batches, type(model).__name__, unit="step")):
         recent = [histories[user][-LONGEST - 1 :] for user in users]
-        (ids, offsets), targets = (
-            jagged([h[:-1] for h in recent]),
-            torch.cat([h[1:] for h in recent]),
-        )
+        ids, offsets = jagged([history[:-1] for history in recent])
+        targets = torch.cat([history[1:] for history in recent])
         negatives = torch.randint(model.items.num_embeddings, (len(ids), NEGATIVES))
         start = time.perf_counter()
         loss = model.loss(model(ids, offsets), targets, negatives)
@@ -120,9 +117,8 @@ def evaluate(model: SASRec, histories: list[Tensor], targets: Tensor) -> tuple[f
     ids, offsets = jagged([history[-LONGEST:] for history in histories])
     tastes = model.eval()(ids, offsets)[offsets[1:] - 1]
     hits = (model.recommend(tastes, *jagged(histories)) == targets[:, None]).float()
-    return hits.sum(1).mean().item(), (hits / torch.arange(2, RESULTS + 2).log2()).sum(
-        1
-    ).mean().item()
+    gains = hits / torch.arange(2, RESULTS + 2).log2()
+    return hits.sum(1).mean().item(), gains.sum(1).mean().item()
 
 
 def main() -> None:
