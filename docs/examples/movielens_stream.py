@@ -85,7 +85,7 @@ def plot(results: dict[int, list[Result]], path: Path) -> None:
     for admit, runs in results.items():
         rows, scores, _ = zip(*runs, strict=True)
         axes.plot(rows, scores, "o-", label=f"admit_after={admit}")
-    axes.legend()
+    axes.legend(loc="lower right")
     figure.savefig(path)
 
 

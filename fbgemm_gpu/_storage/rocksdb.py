@@ -26,7 +26,6 @@ _READERS, _LEAST_SHARE = 4, 256
 _LARGEST_MEMTABLE, _MOST_MEMTABLES = 16 << 20, 3
 _FEW_FILES = 16
 _DATABASES: "weakref.WeakSet[_Database]" = weakref.WeakSet()
-Found = tuple[Records, Mask]
 
 
 class Tuning(NamedTuple):
@@ -82,14 +81,15 @@ def _keys(ids: Ids) -> list[bytes]:
     return ids.astype(">i8").view("V8").tolist()
 
 
-def _shared_out(work: Callable[[Ids], Found], parts: list[Ids]) -> list[Found]:
-    """Does each part on this thread or a helper, and raises only what this one meets."""
-    left, done, helpers = enumerate(parts), {}, []
+def _share_out(work: Callable[[slice], None], parts: list[slice]) -> list[slice]:
+    """Works on this thread and some helpers. Returns the parts that failed, or are overdue."""
+    left, done, helpers = enumerate(parts), set(), []
 
     def take_turns() -> None:
         with suppress(Exception):
             for number, part in left:
-                done[number] = work(part)
+                work(part)
+                done.add(number)
 
     with suppress(RuntimeError):  # no thread starts as the interpreter ends
         for _ in parts[1:_READERS]:
@@ -98,7 +98,7 @@ def _shared_out(work: Callable[[Ids], Found], parts: list[Ids]) -> list[Found]:
     take_turns()
     for helper in helpers:
         helper.join(1)  # a collection of garbage there may wait for this thread
-    return [done.get(number) or work(part) for number, part in enumerate(parts)]
+    return [part for number, part in enumerate(parts) if number not in done]
 
 
 @contextmanager
@@ -172,22 +172,22 @@ class RocksSnapshot:
         self.size, self.notes, self.path = size, folder.head["notes"], folder.path
         self._database = _Database(folder, folder, tuning, is_writable)
 
-    def _read_part(self, ids: Ids) -> Found:
-        """The records that exist, and whose they are."""
-        values = self._database.rows.get(_keys(ids))
-        found = np.fromiter(map(bool, values), bool, len(values))
+    def _fill(self, ids: Ids, records: Records, found: Mask, part: slice) -> None:
+        values = self._database.rows.get(_keys(ids[part]))
+        found[part] = np.fromiter(map(bool, values), bool, len(values))
         joined = np.frombuffer(b"".join(filter(None, values)), np.uint8)
-        return joined.reshape(found.sum(), self.size), found
+        records[part][found[part]] = joined.reshape(found[part].sum(), self.size)
 
-    def read(self, ids: Ids) -> Found:
+    def read(self, ids: Ids) -> tuple[Records, Mask]:
         records, found = np.zeros((len(ids), self.size), np.uint8), np.zeros(len(ids), bool)
         require_own_process()
         size = min(max(len(ids) // (2 * _READERS), _LEAST_SHARE), _CHUNK)
         parts = [slice(first, first + size) for first in range(0, len(ids), size)]
         with _explained(self.path, "read"):
-            results = _shared_out(self._read_part, [ids[part] for part in parts])
-        for part, (stored, is_stored) in zip(parts, results, strict=True):
-            records[part][is_stored], found[part] = stored, is_stored
+            if left := _share_out(partial(self._fill, ids, records, found), parts):
+                records, found = records.copy(), found.copy()  # a late helper writes to the old
+            for part in left:
+                self._fill(ids, records, found, part)
         return records, found
 
     def estimated_rows(self) -> int:

@@ -7,10 +7,12 @@ one native call. So an interrupt or a full disk loses none, and the next call ca
 
 import _thread
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
+from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
@@ -34,16 +36,15 @@ _MOST_WAITING = 8  # prefetched batches whose rows stay in the cache, however sm
 
 
 class _Reading:
-    """Reads records on a thread of its own. Unlike a future, it survives an interrupt anywhere."""
+    """Reads records on another thread. Unlike a future, it survives an interrupt anywhere."""
 
-    def __init__(self, read: Callable[[Ids], tuple[Records, Mask]], ids: Ids) -> None:
+    def __init__(self, read: Callable[[Ids], tuple[Records, Mask]], ids: Ids, thread: int) -> None:
         self.ids, self._read, self._running = ids, read, threading.Lock()
         self._result: tuple[Records, Mask] | None = None
-        self._is_done, self._thread = False, 0
+        self._is_done, self._thread = False, thread
         self._running.acquire()
 
     def run(self) -> None:
-        self._thread = _thread.get_ident()
         with suppress(Exception):  # whoever needs the rows will meet the error again
             self._result = self._read(self.ids)
         self._is_done = True
@@ -54,6 +55,10 @@ class _Reading:
         if not self._is_done and self._thread != _thread.get_ident():
             self._running.acquire()
         return self._result
+
+
+def _read_in_turn(readings: "SimpleQueue[_Reading | None]") -> None:
+    deque(map(_Reading.run, iter(readings.get, None)), maxlen=0)
 
 
 class StoredRows(MappedRows):
@@ -70,6 +75,10 @@ class StoredRows(MappedRows):
         self._clock = self._placed_at = self._upsets = self._warm_batches = self._waiting = 0
         self._unwritten: deque[tuple[Ids, Records]] = deque()
         self._reading: _Reading | None = None
+        # A thread for each reading would leave its large buffers in one malloc arena after another.
+        self._readings: SimpleQueue[_Reading | None] = SimpleQueue()
+        self._reader = _thread.start_new_thread(_read_in_turn, (self._readings,))
+        weakref.finalize(self, self._readings.put, None).atexit = False
 
     @property
     def version(self) -> object:
@@ -159,8 +168,8 @@ class StoredRows(MappedRows):
         with self.lock:
             self._waiting = min(self._waiting + 1, _MOST_WAITING)
             if len(missing := self._search(ids, False, True)[2]):
-                reading = _Reading(partial(self._drained, self.store.read), missing)
-                start = partial(_thread.start_new_thread, reading.run, ())
+                reading = _Reading(partial(self._drained, self.store.read), missing, self._reader)
+                start = partial(self._readings.put, reading)
                 at_once(start, partial(setattr, self, "_reading", reading))
 
     def peek(self, ids: Tensor) -> Tensor:
@@ -280,4 +289,5 @@ class StoredRows(MappedRows):
                 if self._reading:
                     self._reading.result()
                 self.is_open = False
+                self._readings.put(None)
                 self.store.close()

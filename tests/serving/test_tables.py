@@ -14,9 +14,12 @@ from fbgemm_gpu.nn import (
     DeltaStream,
     DynamicEmbedding,
     DynamicEmbeddingBag,
+    Embedding,
+    EmbeddingBagCollection,
     QuantizedDynamicEmbedding,
     QuantizedDynamicEmbeddingBag,
 )
+from fbgemm_gpu.optim import SGD
 from fbgemm_gpu.split_embedding_configs import SparseType
 from fbgemm_gpu.split_embedding_inference_converter import SplitEmbInferenceConverter
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode, PoolingMode
@@ -196,3 +199,19 @@ def test_a_request_sees_all_of_a_delta_or_none():
         thread.join()
     assert max(spreads) < 0.01
     torch.testing.assert_close(served(ids), first - 20)
+
+
+def test_tables_that_are_parameters_take_deltas():
+    def forward(ids, many, one):
+        return torch.cat([many(dict.fromkeys("abc", ids)), one(ids).flatten(1)], 1)
+
+    many = EmbeddingBagCollection({"c": (9, 16), "a": (9, 16), "b": (7, 8)})
+    model, ids = Function(forward, many=many, one=Embedding(9, 4)), torch.randint(7, (4, 3))
+    served, optimizer = exact(model, ids), SGD(model.parameters(), 0.1)
+    streams = {name: DeltaStream(own, "fp32") for name, own in model.parts.items()}
+    for _ in range(2):
+        model(ids).square().sum().backward()
+        optimizer.step()
+        for name, stream in streams.items():
+            served.apply_delta(f"parts.{name}", stream.export())
+        torch.testing.assert_close(served(ids), model(ids))

@@ -6,6 +6,7 @@ import pickle
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
+from pathlib import Path
 
 import pytest
 import torch
@@ -135,6 +136,13 @@ def test_checkpoint_loads_at_another_world_size(tmp_path):
         save_key_value_tables(first[1], tmp_path)
     with pytest.raises(RuntimeError, match="has optimizer ADAM"):
         load_key_value_tables(stored([(60, 4)], kv_zch_params=KVZCHParams()), tmp_path)
+
+
+def test_first_format_of_shards_still_opens():
+    module = stored([(20, 2)], kv_zch_params=KVZCHParams([(1, 2)], [10]))
+    load_key_value_tables(module, Path(__file__).parent / "stored" / "shards-1")
+    (weights,), (ids,), *_ = module.split_embedding_weights()
+    assert (ids.tolist(), weights.full_tensor().tolist()) == ([[15]], [[3, 4]])
 
 
 def test_rows_past_the_buckets_come_back_or_are_refused(tmp_path):

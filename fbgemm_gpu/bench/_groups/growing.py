@@ -57,7 +57,8 @@ def _serving(tables: Tables) -> Steps:
     from fbgemm_gpu.split_embedding_configs import EmbeddingLocation, SparseType
     from fbgemm_gpu.tbe.cache.kv_embedding_ops_inference import KVEmbeddingInference
 
-    fixed, keyed = inference_module(tables, "INT8"), Any
+    keyed: Any
+    fixed = inference_module(tables, "INT8")
     if len(tables.dims) > 1:
         specs = [("", ID_RANGE, d, SparseType.INT8, EmbeddingLocation.HOST) for d in tables.dims]
         keyed = KVEmbeddingInference(specs, output_dtype=SparseType.FP32)
@@ -129,7 +130,7 @@ def _delta(*_: str) -> Iterator[str]:
     yield f"  export and apply: {whole:.0f} ms for a million rows, {part:.1f} ms for 2,000 of them"
 
 
-ROWS = {
+ROWS: dict[str, Callable[..., Iterator[str]]] = {
     **{f"{work}_{shape}": _speed for work in ("train", "serve") for shape in SHAPES},
     "memory": _memory,
     "eviction": _eviction,

@@ -6,7 +6,7 @@ import operator
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stderr
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -21,6 +21,7 @@ from fbgemm_gpu.deploy._lowering import operators  # noqa: F401
 from fbgemm_gpu.deploy._lowering.cells import ensure
 from fbgemm_gpu.deploy._lowering.known import KnownValues
 from fbgemm_gpu.deploy._serving.trees import Tree, tree_of
+from fbgemm_gpu.nn import EmbeddingBagCollection
 
 _TABLE_OPERATORS = ("_tbe_lookup", "_tbe_fused_lookup", "_tbe_differentiable_lookup")
 # What only checks that which the operators themselves check.
@@ -39,11 +40,22 @@ class Graph:
     names: dict[fx.Node, str]  # for each constant, of the largest tensor that it comes from
     positional: set[int]  # the inputs that begin a KeyedJaggedTensor whose order may matter
     prefix: str = ""  # of every name, where the model is a part of another
+    # By address, each table of a collection: that module's path, and the table's number in a delta.
+    collected: dict[int, tuple[str, int]] = field(default_factory=dict)
 
     def module_name(self, node: fx.Node) -> str:
         """The path of the module that made a node."""
         stack = [("", None), *node.meta.get("nn_module_stack", {}).values()]
-        return (self.prefix + f"{stack[-1][0]}.".removeprefix(_WRAPPERS))[:-1]
+        return self._path(stack[-1][0])
+
+    def _path(self, wrapped: str) -> str:
+        return (self.prefix + f"{wrapped}.".removeprefix(_WRAPPERS))[:-1]
+
+    def name_table(self, table: Any) -> Any:
+        """Gives a collection's table the name by which deltas find it."""
+        if place := self.collected.get(table.rows.data_ptr()):
+            table.module, table.number = self._path(place[0]), place[1]
+        return table
 
     def layer_name(self, node: fx.Node) -> str:
         if name_of(node) in ("lookup", "_rowmap_lookup"):
@@ -165,7 +177,12 @@ def export(
                 warnings.simplefilter("ignore", FutureWarning)  # of PyTorch's own calls
                 program = program.run_decompositions({})
             _simplify(program)
-        return _graph_of(program, flat.seen())
+        graph = _graph_of(program, flat.seen())
+    for path, module in flat.named_modules():
+        if isinstance(module, EmbeddingBagCollection):
+            for number, name in enumerate(sorted(set(module.features.values()))):
+                graph.collected[module.table(name).data_ptr()] = path, number
+    return graph
 
 
 def _check_sizes(program: ExportedProgram, batch: int) -> None:

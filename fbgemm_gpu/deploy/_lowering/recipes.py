@@ -174,7 +174,7 @@ def _embedding_bag(node: fx.Node, graph: Graph) -> Recipe:
         padding %= len(weight)
 
     def lookups(tracer: Tracer) -> list[Lookup]:
-        table = plain_table(tracer, weight)
+        table = graph.name_table(plain_table(tracer, weight))
         return [Lookup(table, Combine(given["mode"]), padding=-1 if padding is None else padding)]
 
     batch = given["indices"], given["offsets"], given["per_sample_weights"]
