@@ -1,5 +1,6 @@
 #include "fbgemm_cpu/interaction.h"
 
+#include <torch/csrc/inductor/aoti_torch/generated/c_shim_cpu.h>
 #include <torch/csrc/stable/ops.h>
 
 #include "operands.h"
@@ -83,7 +84,16 @@ Tensor skipping_product(const Tensor& a, const Tensor& b, const std::optional<Te
   if (bias) require_shape(*bias, "bias", {b.size(1)});
   const Operand output = left.output({a.size(0), b.size(1)});
   const Operand shifts = bias ? left.with(*bias, "bias") : output;
-  fbgemm_cpu::skipping_product(left, right, bias ? shifts.data : nullptr, relu, output);
+  const auto* first_shift = static_cast<const float*>(bias ? shifts.data : nullptr);
+  if (fbgemm_cpu::skipping_product(left, right, first_shift, relu, output)) return output.tensor;
+  const AtenTensorHandle to = output.tensor.get();
+  TORCH_ERROR_CODE_CHECK(bias ? aoti_torch_cpu_addmm_out(to, bias->get(), a.get(), b.get(), 1, 1)
+                              : aoti_torch_cpu_mm_out(to, a.get(), b.get()));
+  const auto rectify = [count = relu * output.tensor.numel()](auto* x) {
+    for (int64_t i = 0; i < count; ++i) x[i] = x[i] < 0 ? 0 : x[i];
+  };
+  left.type == NumberType::fp32 ? rectify(static_cast<float*>(output.data))
+                                : rectify(static_cast<double*>(output.data));
   return output.tensor;
 }
 

@@ -25,9 +25,10 @@ void dot_interaction(const Vectors& vectors, Integers pairs, View output);
 void dot_interaction_backward(View grad_output, const Vectors& vectors, Integers pairs,
                               const Vectors& grads);
 
-/// `c = a * b + bias`, and then a ReLU if asked. It skips the zeros of `a`, if those are many. All
-/// are FP32 or all FP64. `a` and `b` may be column-major, and `bias`, one row, may be null.
-void skipping_product(View a, View b, const void* bias, bool relu, View c);
+/// `c = a * b + bias`, and then a ReLU if asked, by skipping the zeros of `a`. `a` and `b` may be
+/// column-major, and `bias` null. Returns false, and leaves `c` to a dense product, unless all are
+/// FP32, the zeros are many, and `b` is wide and finite.
+bool skipping_product(View a, View b, const float* bias, bool relu, View c);
 
 /// A cross layer after its products: `output = first * (mixed + bias) + previous`. `bias` has one
 /// row. It and `previous` may have none, and then count as zeros.
