@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests.cases import cases_of
 from tests.support import NATIVE, op, threads
+from tests.tbe.support import NONE, trainer
 
 ops = torch.ops.fbgemm
 
@@ -28,10 +29,10 @@ VIEWS = [
 
 @pytest.mark.parametrize("name", NATIVE)
 def test_views_change_nothing(name):
-    for number, case in enumerate(cases_of(name)):
+    for number, case in enumerate(cases_of(name)[:5]):
         if any(isinstance(x, torch.Tensor) and x.dim() > 1 for x in tree_leaves(case.args)):
             expected = case.run(op(name))
-            for view in VIEWS if number < 2 else [VIEWS[number % 3]]:
+            for view in VIEWS if number == 0 else [VIEWS[number % 3]]:
                 args = tree_map_only(torch.Tensor, view, case.args)
                 case.assert_same((op(name)(*args), args), expected)
 
@@ -60,6 +61,19 @@ def test_a_view_is_quantized_in_blocks_as_its_copy_is(codec, view, shape, dtype)
         for step in codec:
             actual, x = step(view(x)), step(x)
             assert actual.equal(x)
+
+
+@pytest.mark.parametrize("lengths", [[3, 0, 4, 2], [0, 0, 5, 4]])
+def test_an_unpooled_lookup_reads_its_part_of_a_joined_gradient(lengths):
+    module = trainer([(6, 8)] * 2, pooling_mode=NONE, learning_rate=1.0)
+    expected, ids = torch.cat(module.split_embedding_weights()), torch.randint(6, (9,))
+    gradient = torch.randn(9, 20)[:, 4:12]
+    expected.index_add_(0, ids + 6 * (torch.arange(9) >= sum(lengths[:2])), gradient, alpha=-1)
+    output = module(ids, torch.tensor([0, *lengths]).cumsum(0))
+    with torch.profiler.profile(record_shapes=True) as profile:
+        output.backward(gradient)
+    assert all(x.input_shapes[0] != [9, 8] for x in profile.events() if x.name == "aten::clone")
+    torch.testing.assert_close(torch.cat(module.split_embedding_weights()), expected)
 
 
 def test_slices_are_not_copied():

@@ -1,4 +1,5 @@
 #include <cmath>
+#include <numeric>
 
 #include "fbgemm_cpu/training.h"
 #include "tbe_arguments.h"
@@ -22,12 +23,14 @@ class Gradient {
            ", ", width, "]");
     }
     if (!is_matrix) require_dims(gradient, "gradient", 1);
-    const bool is_slice = is_matrix && is_pooled && height > 1 && gradient.stride(1) == 1 &&
-                          gradient.stride(0) > width;
+    const bool is_slice = is_matrix && height > 1 && gradient.stride(1) == 1 &&
+                          gradient.stride(0) > width &&
+                          (is_pooled || bag_each_index(batch, width, gradient.stride(0)));
     if (!is_slice) tensor_ = contiguous(gradient);
     values = {raw_data(tensor_), tensor_.numel(), float_type(gradient, "gradient")};
     if (!is_slice) return;
     values.size = (height - 1) * gradient.stride(0) + width;
+    if (!is_pooled) return;
     uint64_t column = 0;
     for (const fbgemm_cpu::Feature& feature : batch.features) {
       blocks_.push_back({std::ssize(blocks_), height, int64_t(column), gradient.stride(0)});
@@ -39,7 +42,30 @@ class Gradient {
   fbgemm_cpu::ConstFloatArray values;
 
  private:
+  // Only bags have places of their own. A batch that needs a repair or an error is left as it is.
+  bool bag_each_index(fbgemm_cpu::Batch& batch, int64_t width, int64_t stride) {
+    const Integers offsets = batch.offsets;
+    const int64_t features = std::ssize(batch.features), count = batch.indices.size;
+    if (batch.sample_weights || !batch.blocks.empty() || features == 0 || offsets.size < 2 ||
+        (offsets.size - 1) % features || offsets[0] != 0 || offsets[offsets.size - 1] != count) {
+      return false;
+    }
+    const auto rise = [&](const auto* at) { return std::is_sorted(at, at + offsets.size); };
+    const auto fits = [&](const fbgemm_cpu::Feature& feature) { return feature.dim == width; };
+    if (!offsets.visit(rise) || !std::ranges::all_of(batch.features, fits)) return false;
+    for (int64_t i = 0, bags = (offsets.size - 1) / features; i < features; ++i) {
+      const int64_t first = offsets[i * bags];
+      blocks_.push_back({i, offsets[(i + 1) * bags] - first, first * stride, stride});
+    }
+    offsets_.resize(count + 1);
+    std::iota(offsets_.begin(), offsets_.end(), int64_t{0});
+    batch.offsets = {offsets_.data(), count + 1, true};
+    batch.pooling = fbgemm_cpu::Pooling::sum, batch.blocks = blocks_;
+    return true;
+  }
+
   Tensor tensor_;
+  std::vector<int64_t> offsets_;
   std::vector<fbgemm_cpu::Block> blocks_;
 };
 
@@ -190,6 +216,8 @@ Tensor sample_weight_gradient(const Tensor& weights, const Tensor& layout, const
                               const Tensor& gradient) {
   BatchArguments arguments(layout, indices, offsets, {}, blocks, pooling_mode, bounds_check_mode);
   const bool is_narrow = float_type(gradient, "gradient") != FloatType::fp32;
+  require(arguments.batch.pooling != fbgemm_cpu::Pooling::none,
+          "per_sample_weights need a pooling_mode, not NONE");
   const Gradient output_gradient(is_narrow ? contiguous_as(gradient, ScalarType::Float) : gradient,
                                  arguments);
   const Tensor dense = contiguous(weights), output = empty({indices.numel()}, ScalarType::Float);
