@@ -47,6 +47,8 @@ PART = 64
 PART_TILE = Tile(rows=PART, columns=32, threads=128)
 # Work on single indices, lengths and offsets, and copies of rows.
 ELEMENTS = Budget(threads=128, values=1024, narrowest=1, widest=1024)
+# The lookups of an update. Each searches the offsets, in 64 bits.
+LOCATE_TILE = Tile(rows=1024, columns=1, threads=128, never_spills=True)
 # Dividing 64-bit numbers takes many registers, so a thread gets few.
 BUCKET_TILE = Tile(rows=256, columns=1, threads=128)
 # A tile's probes all wait for the longest, so a thread has one.

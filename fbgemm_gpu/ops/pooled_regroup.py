@@ -219,5 +219,8 @@ def regroup(pooled_embs: list[Tensor], keys: Names, lengths: Widths, groups: Nam
     [tensor([[3., 1.]]), tensor([[2.]])]
     """
     require(pooled_embs, "pooled_embs must hold at least one tensor")
-    arguments = regroup_arguments(pooled_embs[0], keys, lengths, groups)
+    first, make = pooled_embs[0], regroup_arguments
+    if first.is_cuda and type(first) is Tensor:  # its launcher does not wait for the GPU
+        first, make = first.detach(), torch.ops.fbgemm.kt_regroup_arguments.default
+    arguments = make(first, keys, lengths, groups)
     return torch.ops.fbgemm.permute_multi_embedding(pooled_embs, *arguments)

@@ -194,7 +194,7 @@ class Batch:
 
     def lookups(self, stride: int = 0) -> Lookups:
         """`stride` is that of the rows of the output, unless it is flat."""
-        tables, size, tile = self.tables, self.size, _tiles.ELEMENTS.tile()
+        tables, size, tile = self.tables, self.size, _tiles.LOCATE_TILE
         programs, new = divide_up(size, tile.rows), self.indices.new_empty
         if not self.is_strict:
             self.repair_offsets()

@@ -181,7 +181,7 @@ def sorted_runs(
     rounding: Tensor | None = None,
 ) -> Runs:
     """There must be at least one lookup."""
-    tables, size, tile = batch.tables, batch.size, _tiles.ELEMENTS.tile()
+    tables, size, tile = batch.tables, batch.size, _tiles.LOCATE_TILE
     keys, order = lookups.keys.sort(stable=True)
     ranks, new = keys[1:].ne(keys[:-1]).cumsum(0), order.new_empty
     counts = size // _tiles.PART, size // _tiles.PART**2
