@@ -146,7 +146,8 @@ class Filler:
         self._tables = state.new_tensor([(first_ids[f.table], f.offset, f.stride) for f in cached])
         rows, by_feature = lines.view(torch.uint8), [first_ids[f.table] for f in layout]
         shape = rows.shape[1], len(state)
-        self._lines = Lines(rows, state, state.new_tensor(by_feature), None, *shape)
+        # Triton 3.6 cannot take None for the hints, which an update does not read.
+        self._lines = Lines(rows, state, state.new_tensor(by_feature), state, *shape)
         self._align = gcd(16, shape[0], *(x for f in cached for x in (f.offset, f.stride)))
 
     def ids_of(self, features: Tensor, indices: Tensor, offsets: Tensor) -> Tensor:
@@ -197,7 +198,8 @@ class Filler:
         """A lookup that reads the lines, or an update that also writes them."""
         if hints is not None and hints.is_cuda:
             hints.record_stream(torch.cuda.current_stream(hints.device))
-        result = kernels.attempt(name, *arguments, lines=self._lines._replace(hints=hints))
+        lines = self._lines if hints is None else self._lines._replace(hints=hints)
+        result = kernels.attempt(name, *arguments, lines=lines)
         if result is NotImplemented:
             if hints is None:
                 self._lines.state.fill_(-1)

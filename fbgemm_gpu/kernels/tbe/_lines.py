@@ -16,7 +16,7 @@ class Lines(NamedTuple):
     rows: Tensor  # [lines, stride] bytes
     state: Tensor  # [sets, ways]: the id in each line
     first_ids: Tensor  # [features]: -1 where a table is not cached
-    hints: Tensor | None  # [indices]: the line that each had when it was prefetched
+    hints: Tensor  # [indices]: the line that each had when it was prefetched
     stride: int
     sets: int
 
