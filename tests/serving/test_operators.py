@@ -208,7 +208,9 @@ class RandomProgram(nn.Module):
         return values[-1], *draw.sample(values[1:-1], 3)
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize(
+    "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.costly) for seed in range(2, 5))]
+)
 def test_random_programs(seed):
     model = RandomProgram(seed).eval()
     served = exact(model, torch.randn(3, 24))
