@@ -28,7 +28,7 @@ using UnsignedPairs = uint16_t __attribute__((vector_size(sizeof(Ints))));
         : "v"(weights[0]), "v"(weights[1]));                                                \
   }
 
-FBGEMM_INLINE Ints pair_products(Ints a, Ints b) {
+[[maybe_unused]] FBGEMM_INLINE Ints pair_products(Ints a, Ints b) {
   asm("vpmaddwd %1, %0, %0" : "+v"(a) : "v"(b));
   return a;
 }

@@ -3,8 +3,8 @@
 
 #include <algorithm>
 #include <bit>
-#include <cfloat>
 #include <cmath>
+#include <limits>
 
 #include "fbgemm_cpu/rowmap.h"
 #include "runtime/dispatch.h"
@@ -45,7 +45,8 @@ struct Selection {
     const uint32_t worst = candidates[k - 1].rank;
     threshold = score_of(worst);
     // Raw ids come in no order, so a later row may still win a tie.
-    if (headers) threshold = threshold == 0 ? -FLT_MIN : score_of(worst - 1);
+    if (headers)
+      threshold = threshold == 0 ? -std::numeric_limits<float>::min() : score_of(worst - 1);
   }
 
   Candidate* candidates;  // room for 2k, or for all rows
