@@ -25,12 +25,14 @@ _CALL = (
 _CALL_ARGUMENTS = 12
 
 
+def is_exporting() -> bool:
+    """Older compilers take PyTorch's own function to be true whenever they trace."""
+    return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
+
+
 def is_being_saved(indices: Tensor | None) -> bool:
     """Whether the call is recorded for a program that must run without its module's Python."""
-    # Older compilers take `is_exporting` to be true whenever they trace.
-    if torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True):
-        return True
-    return isinstance(indices, torch.fx.Proxy) or torch.jit.is_tracing()
+    return is_exporting() or isinstance(indices, torch.fx.Proxy) or torch.jit.is_tracing()
 
 
 def _run(call: tuple[Any, ...], trigger: Tensor, states: dict[str, Any], learner: Any) -> Tensor:

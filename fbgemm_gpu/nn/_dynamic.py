@@ -11,6 +11,7 @@ from fbgemm_gpu._core.compiled import Compiled
 from fbgemm_gpu._core.errors import ensure, finite_number, whole_number
 from fbgemm_gpu._core.optimizer import RowOptimizer
 from fbgemm_gpu._core.rows import Held
+from fbgemm_gpu._core.saved import is_exporting
 from fbgemm_gpu._core.step import Step
 from fbgemm_gpu._core.tables import FORMATS
 from fbgemm_gpu._pickling import published_in
@@ -143,9 +144,7 @@ class _DynamicTable(saving.KeyedModule):
     def _look_up(self, ids: Tensor, offsets: Tensor, factors: Tensor | None) -> Tensor:
         makes_rows = self.training and self.anchor.requires_grad
         # On a GPU the step would wait, to learn which ids have no row.
-        if torch.compiler.is_exporting() or (
-            ids.is_cuda and not (makes_rows or torch.is_grad_enabled())
-        ):
+        if is_exporting() or (ids.is_cuda and not (makes_rows or torch.is_grad_enabled())):
             ensure(not makes_rows, "an exported program cannot grow a table: call eval() first")
             batch = ids, offsets, factors, self._pooling, self.embedding_dim, 0
             return torch.ops.fbgemm._rowmap_lookup(self._rows.map.tensors, self._layout, *batch)

@@ -7,6 +7,7 @@ from typing import Any, SupportsIndex, TypeVar, cast
 import torch
 from torch import fx, nn
 
+from fbgemm_gpu._core.saved import is_exporting
 from fbgemm_gpu.nn._substitution import run_with_substitutes
 from fbgemm_gpu.nn._torchrec_layers import FORWARDS
 
@@ -65,7 +66,7 @@ class _Fused:
 def _is_being_saved(arguments: tuple[Any, ...]) -> bool:
     """Saved programs get the layers as they were written, which other tools know."""
     is_symbolic = any(isinstance(argument, fx.Proxy) for argument in arguments)
-    return is_symbolic or torch.compiler.is_exporting() or torch.jit.is_tracing()
+    return is_symbolic or is_exporting() or torch.jit.is_tracing()
 
 
 @cache

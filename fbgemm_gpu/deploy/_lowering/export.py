@@ -1,6 +1,7 @@
 """Exports a model as a functional graph of flat tensors that holds for any batch size."""
 
 import builtins
+import importlib
 import io
 import operator
 import warnings
@@ -147,6 +148,8 @@ class _Flat(nn.Module):
 @contextmanager
 def _symbolic_len() -> Iterator[None]:
     """`len` must return an int, and so would fix the batch size of any model that calls it."""
+    # The compiler lists the builtins as it is imported, and would never know the real one.
+    importlib.import_module("torch._dynamo")
     plain = builtins.len
 
     def symbolic(value: Any) -> Any:
