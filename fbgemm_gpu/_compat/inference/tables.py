@@ -35,10 +35,10 @@ _WIDEST = {
 }
 
 
-def _bytes_like(source: Tensor, target: Tensor, name: str) -> Tensor:
+def _bytes_like(source: Tensor, target: Tensor, name: str, is_shared: bool) -> Tensor:
     """`source` as the bytes that are to fill `target`. Floats are taken bit for bit.
 
-    One row serves for all rows, and one byte for all bytes.
+    If `is_shared`, one row serves for all rows, and one byte for all bytes.
     """
     if source.dtype != torch.uint8 and source.dim() > 0:
         source = (
@@ -47,8 +47,9 @@ def _bytes_like(source: Tensor, target: Tensor, name: str) -> Tensor:
             else reinterpret(source, torch.uint8)
         )
     sizes = zip(source.shape[::-1], target.shape[::-1], strict=False)
+    spreads = source.dim() <= 2 and all(size in (1, wanted) for size, wanted in sizes)
     ensure(
-        source.dim() <= 2 and all(size in (1, wanted) for size, wanted in sizes),
+        source.shape == target.shape or (is_shared and spreads),
         f"{name} has {list(source.shape)} bytes, but must have {list(target.shape)}",
     )
     return source
@@ -333,7 +334,7 @@ class QuantizedTables(CacheViews, TableModule):
                     f"{name} must {'' if target is None else 'not '}be None",
                 )
                 if source is not None and target is not None:
-                    copies.append((target, _bytes_like(source, target, name)))
+                    copies.append((target, _bytes_like(source, target, name, part != "values")))
         for target, source in copies:
             target.copy_(source)
 
