@@ -27,10 +27,6 @@ void softmax_columns_backward(View grad_output, View output, View grad);
 // Zeroes a row-major block.
 void zero(View block);
 
-inline NumberType arithmetic_type(NumberType type) {
-  return size_of(type) == 2 ? NumberType::fp32 : type;
-}
-
 // The block itself, or for FP16 and BF16 an FP32 stand-in, which load() fills and store() returns.
 class Widened : public View {
  public:
