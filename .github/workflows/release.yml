@@ -87,7 +87,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        session: [clang, libtorch, packaging, torchrec]
+        session: [clang, libtorch, packaging, torchrec, triton]
     steps:
       - uses: actions/checkout@v5
         with:

@@ -47,7 +47,9 @@ def _():
             terms = inputs + 1
             yield Case(x.to(dtype), packed, outputs, bias, False, rows == 3, terms=terms, peer=OURS)
         yield Case(x, packed, outputs, bias, True, False, terms=terms, peer=OURS)
-        yield Case(x[None], packed_codes(outputs, inputs), outputs, None, True, False, peer=OURS)
+        # Only integer sums have one right result to the last bit.
+        arguments = x[None], packed_codes(outputs, inputs), outputs, None, True, False
+        yield Case(*arguments, peer=OURS, is_defined=lambda *spoilt: spoilt[4])
 
 
 @cases("_packed_quantized_linear")

@@ -100,9 +100,10 @@ def fault_in(name, case, args, actual):
 
 
 def check(name, rounds, say):
-    random = Random(name)
+    # Two streams, so that every machine makes the same calls.
+    random, machine = Random(name), Random(name)
     for label, case, args, mutation in corrupt_calls(name, rounds, random):
-        isa = random.choice(_native.instruction_sets())
+        isa = machine.choice(_native.instruction_sets())
         # Guarded memory cannot be resized, which some operators do to their outputs.
         guard = random.choice(["after", "after", "before", None])
         call = f"{name}: {label} ({isa}, guard page {guard})"

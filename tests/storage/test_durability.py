@@ -1,5 +1,6 @@
 """A store opens at a whole step, or says why not and stays as it is."""
 
+import io
 import json
 import multiprocessing
 import os
@@ -91,6 +92,7 @@ def test_killed_at_random_moments(tmp_path, plain):
 
 def train_without_room(directory, pipe):
     module = opened(directory)
+    sys.stderr = io.StringIO()  # pytest's is a file, and the commit at the end reports its failure
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
     take_step(module, 2)
