@@ -33,11 +33,17 @@ def _():
         yield Case(values, offsets, limit, terms=4, peer=peer)
 
 
+def has_the_mass_of(probabilities):
+    """The rounding of a softmax's gradient is small only while its weights sum to about 1."""
+    return lambda _, output, *others: output.double().abs().sum() <= 1.1 * probabilities.sum()
+
+
 @cases("jagged_softmax_backward")
 def _():
     for values, offsets, limit, peer in softmax_inputs():
         output = torch.ops.fbgemm.jagged_softmax_forward(values.detach(), offsets, limit)
-        yield Case(torch.randn_like(output), output, offsets, limit, terms=8, peer=peer)
+        arguments = torch.randn_like(output), output, offsets, limit
+        yield Case(*arguments, terms=8, peer=peer, is_defined=has_the_mass_of(output))
 
 
 def product_shapes():

@@ -3,7 +3,7 @@ import torch
 from fbgemm_gpu.ops._segments import offsets_of
 from tests.cases import Case, cases
 from tests.cases.jagged import GPU_ONLY, LENGTHS, NO_FP64, PRIVATE, STRAY, jagged, rows_of
-from tests.cases.jagged_arithmetic import PEER_OF, terms_of
+from tests.cases.jagged_arithmetic import PEER_OF, has_the_mass_of, terms_of
 
 DTYPES = (torch.float64, torch.float32, torch.bfloat16)
 LONG = [*LENGTHS, 70, 129]
@@ -112,8 +112,8 @@ def _():
     for case in softmax():
         x, offsets, starts, limit, transpose = case.args
         output = torch.ops.fbgemm.sll_jagged2_softmax(x.detach(), offsets, starts, limit, transpose)
-        grad = torch.randn_like(output)
-        yield Case(grad, output, offsets, starts, transpose, terms=8, peer=PRIVATE)
+        arguments = torch.randn_like(output), output, offsets, starts, transpose
+        yield Case(*arguments, terms=8, peer=PRIVATE, is_defined=has_the_mass_of(output))
 
 
 @cases("sll_jagged2_to_padded_dense")
