@@ -15,6 +15,7 @@ from torch import Tensor
 from fbgemm_gpu._core import scaling
 from fbgemm_gpu._core.rows import Tensors
 from fbgemm_gpu._core.step import Step
+from fbgemm_gpu.ops._atomic import outside_inference_mode
 from fbgemm_gpu.ops._checks import output_dtype_of
 from fbgemm_gpu.ops._registry import script_helper
 from fbgemm_gpu.ops.tbe._plan import UNPOOLED
@@ -130,7 +131,7 @@ class Compiled:
     def __init__(self, step: Step, tensors: Tensors, is_traceable: bool) -> None:
         self._step, self._tensors, self._is_traceable = step, tensors, is_traceable
         _steps[number := next(_numbers)] = step
-        with torch.inference_mode(False):
+        with outside_inference_mode():
             self._tokens = (
                 torch.tensor([number], device="cpu"),
                 torch.tensor([number], device="cpu"),

@@ -12,6 +12,7 @@ from fbgemm_gpu._storage.keyed import KeyedSource, Located, Span, Use
 from fbgemm_gpu._storage.mapped import MappedRows, Placed
 from fbgemm_gpu._storage.rowmap import chunks, times_of, uses_of
 from fbgemm_gpu._storage.stores import Ids, distinct
+from fbgemm_gpu.ops._atomic import outside_inference_mode
 from fbgemm_gpu.ops.tbe._layout import Feature
 
 # To make room, the least valuable of this many rows leaves. A small table is searched whole.
@@ -67,7 +68,7 @@ class GrowingSource(KeyedSource):
         super().__init__(rows, [feature], [Span(-(2**63), 2**63 - 1, 0, feature.dim)])
         self.policy, self.clock = policy, 0
         lines = policy.sketch_bytes // _SKETCH_LINE if policy.admit_after > 1 else 0
-        with torch.inference_mode(False):
+        with outside_inference_mode():
             self.sketch = torch.zeros(lines, _SKETCH_LINE, dtype=torch.uint8, device="cpu")
         self._sweeps = (
             policy.max_age or policy.min_count or policy.min_norm or policy.count_decay < 1

@@ -13,6 +13,7 @@ from fbgemm_gpu._core.rows import Rows
 from fbgemm_gpu._storage.records import USAGE, FirstValues, RecordLayout
 from fbgemm_gpu._storage.rowmap import FREE, NO_IDS, RowMap, chunks, empty_map
 from fbgemm_gpu._storage.stores import Ids, Mask, Records, distinct
+from fbgemm_gpu.ops._atomic import outside_inference_mode
 from fbgemm_gpu.ops.tbe._layout import Feature, as_layout
 
 
@@ -71,7 +72,7 @@ class MappedRows:
         map, heights = self.map, [tensor.shape[0] for tensor in self.map.tensors[2:]]
         if self._viewed is None or self._viewed[0] != (map, heights, features):
             slots, stride, fields = min(heights), map.planes[0].shape[1], self.layout.fields
-            with torch.inference_mode(False):
+            with outside_inference_mode():
                 flat = {
                     name: plane[:slots].view(fields[name].dtype).view(-1)
                     for name, plane in zip(self.planes, map.planes, strict=True)

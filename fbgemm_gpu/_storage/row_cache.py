@@ -19,6 +19,7 @@ from fbgemm_gpu._core.tables import Tables
 from fbgemm_gpu._storage.stacking import Stacking
 from fbgemm_gpu.kernels._memory import follow_last_stream, is_capturing, upload
 from fbgemm_gpu.ops import _gpu_runtime as gpu
+from fbgemm_gpu.ops._atomic import outside_inference_mode
 from fbgemm_gpu.ops.cache._lines import CachedBuffers
 from fbgemm_gpu.ops.cache.directory import CALLS, CONFLICTS, REQUESTED, UNIQUE, is_absent
 from fbgemm_gpu.ops.tbe._layout import features_of
@@ -59,7 +60,7 @@ class RowCache:
         # Only the kernels of a GPU read the lines. On the CPU a copy is no nearer than its table.
         self.serves_lines = has_kernels = kernels.serve(weights.device)
 
-        with torch.inference_mode(False):
+        with outside_inference_mode():
             self.state = weights.new_full((sets, ways), -1, dtype=torch.int64)
             self.lines = weights.new_zeros(sets * ways, self.width)
             self.ranks = self.state.new_zeros(self.size + 1 if options["is_lfu"] else (sets, ways))

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fbgemm_gpu import kernels
 from fbgemm_gpu._script_classes import direct_call
+from fbgemm_gpu.ops._atomic import makes_lasting_tensors
 from fbgemm_gpu.ops.rowmap._index import FREE, FREE_SLOT, LAST_SLOT, REMOVALS, ROWS
 
 ops = torch.ops.fbgemm
@@ -25,7 +26,7 @@ def chunks(count: int, record_bytes: int) -> Iterator[slice]:
     return (slice(first, min(first + step, count)) for first in range(0, count, step))
 
 
-@torch.inference_mode(False)
+@makes_lasting_tensors
 def empty_map(plane_bytes: list[int]) -> list[Tensor]:
     """The tensors that the operators `_rowmap_*` take."""
     counts = NO_IDS.new_zeros(4)
@@ -33,7 +34,7 @@ def empty_map(plane_bytes: list[int]) -> list[Tensor]:
     return [counts, index, headers, *(_NO_RECORDS.new_zeros(1, size) for size in plane_bytes)]
 
 
-@torch.inference_mode(False)
+@makes_lasting_tensors
 def moved_map(tensors: list[Tensor], device: torch.device) -> list[Tensor]:
     """The map on a GPU that has kernels for it, and else on the CPU."""
     device = device if kernels.serve(device) else torch.device("cpu")

@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from fbgemm_gpu.ops._atomic import makes_lasting_tensors
+
 Made = TypeVar("Made")
 _CPU = torch.device("cpu")
 
@@ -67,7 +69,7 @@ def constant(device: torch.device, values: tuple[Any, ...]) -> Tensor:
     return upload(values, device)
 
 
-@torch.inference_mode(False)
+@makes_lasting_tensors
 def shared(values: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
     """A flat copy in the host's memory, and the device's view of it, which does not keep it alive.
 

@@ -27,6 +27,7 @@ from fbgemm_gpu.nn._dynamic_serving import (
     QuantizedDynamicEmbedding,
     QuantizedDynamicEmbeddingBag,
 )
+from fbgemm_gpu.ops._atomic import makes_lasting_tensors, outside_inference_mode
 from fbgemm_gpu.ops.tbe._layout import as_layout
 from fbgemm_gpu.ops.tbe._optimizers import DECOUPLE, STATES, Rule, Settings
 from fbgemm_gpu.ops.tbe._plan import UNPOOLED
@@ -121,7 +122,7 @@ class _DynamicTable(saving.KeyedModule):
         states = {name: (torch.float32, own) for name, own in STATES[self._settings[0]].items()}
         return RecordLayout(self.embedding_dim, {"weights": (self.dtype, False), **states})
 
-    @torch.inference_mode(False)
+    @makes_lasting_tensors
     def _build(self) -> None:
         dim, layout = self.embedding_dim, self._record_layout()
         self._rows = MappedRows(layout, FirstValues(0, 0, 0, self.dtype, dim, layout.size))
@@ -134,7 +135,7 @@ class _DynamicTable(saving.KeyedModule):
         self._compiled = Compiled(self._step, tensors, is_traceable=False)
         self._device = self._rows.map.device
 
-    @torch.inference_mode(False)
+    @makes_lasting_tensors
     def _move(self, device: torch.device) -> None:
         with self._rows.lock:
             super()._move(device)
@@ -241,7 +242,7 @@ class _DynamicTable(saving.KeyedModule):
         scale, rate = saving.require_like(entries, "kv_numbers", torch.float64, 2).tolist()
         sketch = entries["kv_sketch"]
         saving.require_like(entries, "kv_sketch", torch.uint8, sketch.numel() // 64, 64)
-        with torch.inference_mode(False):
+        with outside_inference_mode():
             sketch = sketch.clone() if len(sketch) and len(source.sketch) else source.sketch * 0
         create = replace(rows.create, seed=seed, lower=-scale, upper=scale)
         return [

@@ -17,6 +17,7 @@ from fbgemm_gpu._core.tables import FORMATS, Tables
 from fbgemm_gpu._script_classes import eager_call
 from fbgemm_gpu._storage.stacking import Stacking
 from fbgemm_gpu.kernels._memory import once_per_stream
+from fbgemm_gpu.ops._atomic import outside_inference_mode
 from fbgemm_gpu.ops.tbe._bounds import FATAL
 from fbgemm_gpu.ops.tbe._layout import features_of
 from fbgemm_gpu.ops.tbe._plan import UNPOOLED
@@ -136,13 +137,13 @@ def is_eager(module: Any, weight: Tensor, indices: Tensor) -> bool:
 def layout_of(
     rows: tuple[int, ...], dim: int, tables: tuple[int, ...], dtype: torch.dtype
 ) -> Tensor:
-    with torch.inference_mode(False):
+    with outside_inference_mode():
         return Tables(list(rows), [dim] * len(rows), list(tables)).layout(dtype)
 
 
 @once_per_stream
 def _even_offsets(device: torch.device, bags: int, length: int) -> Tensor:
-    with torch.inference_mode(False):
+    with outside_inference_mode():
         return torch.arange(bags + 1, device=device) * length
 
 

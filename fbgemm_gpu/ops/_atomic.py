@@ -4,9 +4,19 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
+from functools import partial, wraps
 from operator import methodcaller
+from typing import ParamSpec, TypeVar
+
+import torch
 
 Call = Callable[[], object]
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+# For tensors that outlive a call. Ctrl-C can stop `torch.inference_mode` halfway, and its guard
+# then turns gradients off whenever it is collected. This one runs no Python.
+outside_inference_mode = partial(torch._C._InferenceMode, False)
 
 EXCLUSIVE = threading.RLock()
 if hasattr(os, "register_at_fork"):
@@ -15,6 +25,15 @@ if hasattr(os, "register_at_fork"):
         after_in_parent=EXCLUSIVE.release,
         after_in_child=EXCLUSIVE._at_fork_reinit,  # type: ignore[attr-defined]
     )
+
+
+def makes_lasting_tensors(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    @wraps(function)
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        with outside_inference_mode():
+            return function(*args, **kwargs)
+
+    return call
 
 
 def at_once(*calls: Call) -> None:

@@ -7,12 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fbgemm_gpu.ops._atomic import outside_inference_mode
+
 
 class DenseCopy:
     """`tables` is an inference module without weights. Raises MemoryError if they cannot fit."""
 
     def __init__(self, tables: Any, first_ids: list[int]) -> None:
-        with torch.inference_mode(False):
+        with outside_inference_mode():
             if tables.current_device.type == "cpu":
                 # NumPy's zeros take memory only where they are written.
                 tables._set_weights(torch.from_numpy(np.zeros(tables._size, np.uint8)))

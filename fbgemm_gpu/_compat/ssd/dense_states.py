@@ -9,6 +9,7 @@ from fbgemm_gpu._storage.keyed import Span
 from fbgemm_gpu._storage.mapped import MappedRows
 from fbgemm_gpu._storage.rowmap import chunks
 from fbgemm_gpu._storage.stores import Ids, Records, distinct
+from fbgemm_gpu.ops._atomic import makes_lasting_tensors
 
 
 class DenseStates:
@@ -21,7 +22,7 @@ class DenseStates:
         self._versions: dict[str, int] = {}
         self._behind: list[Tensor | None] = []
 
-    @torch.inference_mode(False)
+    @makes_lasting_tensors
     def _allocate(self) -> None:
         layout, count = self._rows.layout, self._spans[-1].last + 1
         fields = {name: own for name, own in layout.fields.items() if name != "weights"}

@@ -42,6 +42,7 @@ from fbgemm_gpu._storage.records import USAGE, FirstValues, RecordLayout
 from fbgemm_gpu._storage.rocksdb import RocksStore
 from fbgemm_gpu._storage.stored import StoredRows
 from fbgemm_gpu._storage.stores import Ids, distinct
+from fbgemm_gpu.ops._atomic import makes_lasting_tensors
 
 # These work on whole tables.
 _REFUSED = (
@@ -273,7 +274,7 @@ class SSDTableBatchedEmbeddingBags(OptimizerControls, KeyValueState):
             "record fields": [[name, str(f.dtype), f.is_rowwise] for name, f in fields],
         } | (key_value if self.kv_zch_params else {})
 
-    @torch.inference_mode(False)
+    @makes_lasting_tensors
     def _open(self, store: RocksStore | None, notes: dict[str, Any]) -> None:
         layout, (sets, ways) = self._layout(), self._cache_shape
         dtype = self.weights_precision.as_dtype()
