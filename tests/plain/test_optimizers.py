@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import os
 from functools import partial
 
 import pytest
@@ -296,6 +297,7 @@ def _replica(rank, path):
     with pytest.raises(RuntimeError, match="a table of its own"):
         torch.nn.parallel.DistributedDataParallel(nn.DynamicEmbedding(4))(T([rank]))
     dist.destroy_process_group()
+    os._exit(0)  # DDP's destructor holds the GIL while it joins a thread that may be waiting for it
 
 
 def test_replicas_train_as_one(tmp_path):
