@@ -244,6 +244,7 @@ def test_backward_passes_may_lag_behind(backend):
     assert contents(module) == contents(eager)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="its compiler refuses the update's writes")
 @pytest.mark.parametrize("options", [adam("ADAM"), CONFIGURATIONS["global_decay"]])
 def test_recomputed_and_frozen_modules_train_as_eager_ones(options, backend):
     eager, module = twins(**options)
