@@ -69,7 +69,7 @@ def with_options(name, **options):
 @pytest.mark.parametrize(
     ("build", "form"),
     [
-        (with_options("adam"), torch.jit.script),
+        (with_options("adam"), lambda module: torch.jit.script(module)),
         (with_options("counter_l2_increase"), lambda module: module),
         (with_options("adam", gradient_accumulation_steps=2), lambda module: module),
         (with_options("ensemble"), lambda module: module),
