@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "runtime/scratch.h"
+#include "simd/copy.h"
 #include "simd/vector.h"
 
 namespace fbgemm_cpu::FBGEMM_ISA {
@@ -34,13 +35,7 @@ void gather(const RowSelection& selection, int64_t begin, int64_t end) {
                    bytes);
     }
     if constexpr (Chunk > 0) {
-      const char* from = source + row * stride;
-      int64_t done = 0;
-      do {
-        std::memcpy(to + done, from + done, Chunk);
-        asm("" : "+r"(done));  // keeps the loop from becoming a call to memcpy
-      } while (Chunk == kLine && (done += Chunk) < bytes - Chunk);
-      if (bytes > Chunk) std::memcpy(to + bytes - Chunk, from + bytes - Chunk, Chunk);
+      copy_in_chunks<Chunk>(to, source + row * stride, bytes);
     }
   }
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "simd/copy.h"
 #include "simd/vector.h"
 
 namespace fbgemm_cpu::FBGEMM_ISA {
@@ -96,12 +97,7 @@ void copy_apart(char* to, const char* from, int64_t count, const SpacedItems sou
     }
     const char* piece = from;
     for (int64_t i = 0; i < source.pieces; ++i, piece += source.piece_stride, to += bytes) {
-      int64_t done = 0;
-      do {
-        std::memcpy(to + done, piece + done, Chunk);
-        asm("" : "+r"(done));  // keeps the loop from becoming a call to memcpy
-      } while (Chunk == kLineBytes && (done += Chunk) < bytes - Chunk);
-      if (bytes > Chunk) std::memcpy(to + bytes - Chunk, piece + bytes - Chunk, Chunk);
+      copy_in_chunks<Chunk>(to, piece, bytes);
     }
   }
 }
