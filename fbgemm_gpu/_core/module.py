@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fbgemm_gpu import _native
-from fbgemm_gpu._core.saving import FORMAT_VERSION, STAMP, version_problem
+from fbgemm_gpu._core.saving import STAMP, stamped, version_problem
 from fbgemm_gpu._core.tables import Tables
 from fbgemm_gpu._pickling import PickledModule
 from fbgemm_gpu.kernels import faults, mirrors
@@ -100,7 +100,7 @@ class TableModule(PickledModule):
         self._settle()
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if hasattr(destination, "_metadata"):
-            notes = {STAMP: FORMAT_VERSION, **self._notes()}
+            notes = stamped(self._notes())
             destination._metadata.setdefault(prefix[:-1], {}).update(notes)
 
     def _load_from_state_dict(
@@ -136,7 +136,7 @@ class TableModule(PickledModule):
         self._settle()
         # Private classes stay out of a pickle, which later releases must be able to open.
         state = {k: v for k, v in super().__getstate__().items() if k not in self._PARTS}
-        return state | {"_tables": astuple(self._tables), STAMP: FORMAT_VERSION}
+        return stamped(state | {"_tables": astuple(self._tables)})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if STAMP not in state:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fbgemm_gpu._core.errors import UsageError, ensure
-from fbgemm_gpu._core.saving import FORMAT_VERSION, STAMP, resizable, version_problem
+from fbgemm_gpu._core.saving import FORMAT_VERSION, STAMP, resizable, stamped, version_problem
 from fbgemm_gpu._pickling import PickledModule
 from fbgemm_gpu._storage.mapped import MappedRows
 from fbgemm_gpu._storage.records import as_bytes
@@ -179,7 +179,7 @@ class KeyedModule(PickledModule):
             if not (plane := self._rows.map.planes[0]).is_cpu:
                 faults.settle(plane)
                 state["_place"] = plane.new_empty(0)  # a tensor follows `map_location`
-            return state | {"_saved": self._entries(), STAMP: FORMAT_VERSION}
+            return stamped(state | {"_saved": self._entries()})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         ensure(not (problem := version_problem(state)), str(problem))
