@@ -8,6 +8,7 @@ import torch
 
 from fbgemm_gpu import sparse_ops, triton, utils
 from fbgemm_gpu import split_table_batched_embeddings_ops_training as training
+from fbgemm_gpu.experimental.gemm.triton_gemm.fp8_gemm import triton_quantize_fp8_block
 from fbgemm_gpu.experimental.gen_ai import quantize
 from fbgemm_gpu.split_embedding_inference_converter import SplitEmbInferenceConverter
 from fbgemm_gpu.tbe.utils import generate_requests_for_grouped_tables
@@ -92,6 +93,22 @@ def test_torchaos_quantizer_is_there_as_function_and_operator():
     assert not padded[1, 1:].any() and not padded[..., 5:].any()
     with pytest.raises(NotImplementedError, match="Hopper"):
         quantize.quantize_int4_preshuffle(values)
+
+
+@pytest.mark.parametrize("shape", [(4, 6), (5, 7), (2, 3, 4), (0, 5)])
+def test_unsloths_quantizer_feeds_the_blockwise_product(shape):
+    x = torch.randn(shape) * 4 ** torch.arange(shape[-1])
+    codes, scales = triton_quantize_fp8_block(x, 2, 3, None)
+    blocks = [
+        [block.abs().max() for block in rows.split(3, 1)]
+        for rows in x.flatten(0, -2).split(2)
+        if len(rows)
+    ]
+    torch.testing.assert_close(scales.flatten(), torch.tensor(blocks).flatten() / 448)
+    assert torch.equal(triton_quantize_fp8_block(x, 2, 3, k_major=False)[1], scales.T)
+    identity, identity_scales = triton_quantize_fp8_block(torch.eye(shape[-1]), 2, 3)
+    product = torch.ops.fbgemm.f8f8bf16_blockwise(codes, identity, scales, identity_scales, 2, 2, 3)
+    torch.testing.assert_close(product.float(), x, rtol=2**-4 + 2**-8, atol=0)
 
 
 def test_mx4_under_its_triton_names():

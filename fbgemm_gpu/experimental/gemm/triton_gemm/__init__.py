@@ -1,0 +1,1 @@
+"""The FP8 quantizers that go with those products."""
