@@ -22,6 +22,7 @@ from fbgemm_gpu.ops.tbe._plan import UNPOOLED
 from fbgemm_gpu.ops.tbe.blocks import BatchSizes, check_ranks, flat_sizes, nested_sizes, packed_size
 
 ops = torch.ops.fbgemm
+_WRITES_TO_LEAVES = torch.__version__ >= "2.13"  # in a compiled backward pass
 _numbers = count()
 _steps: "weakref.WeakValueDictionary[int, Step]" = weakref.WeakValueDictionary()
 # By ticket: where a forward pass's autograd graph ends, and the sample weights that it reaches.
@@ -126,6 +127,7 @@ class Compiled:
     """What a module calls in place of its step while `torch.compile` traces it.
 
     tensors: `anchor` is a parameter of no size that requires a gradient while the tables train.
+        `weights` is needed only if the step is traceable.
     """
 
     def __init__(self, step: Step, tensors: Tensors, is_traceable: bool) -> None:
@@ -149,7 +151,9 @@ class Compiled:
         is_training: bool = True,
     ) -> Tensor:
         step = self._step
-        if self._is_traceable and not scaling.scalers:
+        is_traceable = self._is_traceable and not scaling.scalers
+        # A model's `requires_grad_()` reaches the weights too.
+        if is_traceable and (_WRITES_TO_LEAVES or not self._tensors["weights"].requires_grad):
             return step(indices, offsets, factors, wanted, sizes, output, starts, is_training)
         dims = step.dims
         if sizes is not None:

@@ -244,19 +244,28 @@ def test_backward_passes_may_lag_behind(backend):
     assert contents(module) == contents(eager)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="its compiler refuses the update's writes")
-@pytest.mark.parametrize("options", [adam("ADAM"), CONFIGURATIONS["global_decay"]])
-def test_recomputed_and_frozen_modules_train_as_eager_ones(options, backend):
+@pytest.mark.parametrize(
+    ("options", "is_recomputed"),
+    [(adam("ADAM"), True), (CONFIGURATIONS["global_decay"], True), (adam("ADAM"), False)],
+)
+def test_recomputed_and_frozen_modules_train_as_eager_ones(options, is_recomputed, backend):
     eager, module = twins(**options)
 
     def loss(*batch):
-        return checkpoint(lambda *own: module(*own).square().sum(), *batch, use_reentrant=False)
+        return module(*batch).square().sum()
 
-    compiled = torch.compile(loss, dynamic=True, backend=backend)
+    def recomputed(*batch):
+        return checkpoint(loss, *batch, use_reentrant=False)
+
+    compiled = torch.compile(recomputed if is_recomputed else loss, dynamic=True, backend=backend)
+    # Older compilers run a thawed module's step opaquely, and cannot recompute that.
+    thaws = not is_recomputed or torch.__version__ >= "2.13"
     for is_trained in True, True, False, True, True:
+        if thaws:
+            eager.requires_grad_(is_trained)
+            module.requires_grad_(is_trained)
         batch = request(eager, weighted=True).with_gradient()
-        batch(eager.requires_grad_(is_trained)).square().sum().backward()
-        module.requires_grad_(is_trained)
+        batch(eager).square().sum().backward()
         compiled(*arguments(batch)).backward()
         torch.testing.assert_close(module.state_dict(), eager.state_dict())
 

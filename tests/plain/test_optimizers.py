@@ -171,16 +171,16 @@ def test_small_steps_of_a_narrow_table_add_up():
     assert table.weight.float().mean().item() == pytest.approx(1 - 2**-8, abs=2**-11)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="its own Adagrad fails on an added group")
 def test_groups_schedulers_closures_and_hooks():
     stock, model = pair()
     torch.optim.Adagrad(stock.parameters())  # which wraps its class's step in the hooks
     for own, library in (stock, torch.optim), (model, optim):
-        optimizer, calls = (
-            library.Adagrad([{"params": own.items.parameters(), "lr": 0.3}], eps=1e-3),
-            [],
-        )
-        optimizer.add_param_group({"params": [own.tags.weight, own.top.weight]})
+        groups = [{"params": own.items.parameters(), "lr": 0.3}]
+        later = {"params": [own.tags.weight, own.top.weight]}
+        # PyTorch 2.10's own Adagrad keeps no state for a group that is added.
+        optimizer, calls = library.Adagrad(groups + [later] * (own is stock), eps=1e-3), []
+        if own is model:
+            optimizer.add_param_group(later)
         optimizer.register_step_post_hook(lambda *_, calls=calls: calls.append(1))
         scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
         for seed in range(3):

@@ -368,7 +368,10 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizerControls, CacheViews, Train
 
         anchor = "placeholder_autograd_tensor"
         trigger = anchor if self._is_fused else roles["weights"]
-        tensors = Held(self, anchor=anchor, trigger=trigger, warning="bounds_check_warning")
+        warning = "bounds_check_warning"
+        tensors = Held(
+            self, anchor=anchor, trigger=trigger, warning=warning, weights=roles["weights"]
+        )
         learner = optimizer if self._is_fused else sparse_gradient
         step = Step(*self._modes(), tensors, source, learner, accumulator, mask, self._observers)
         needs_python = (
