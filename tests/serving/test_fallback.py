@@ -1,12 +1,17 @@
 """What has no native kernel, or mixes the items of a batch, still gives the model's answer."""
 
+import importlib
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 from fbgemm_gpu import deploy
+from fbgemm_gpu.deploy._lowering.export import _symbolic_len
 from tests.serving.support import Function, assert_same, exact, kinds, left_in_pytorch
+from tests.test_extremes import in_own_process
 
 
 def zeroed_after_four(x):
@@ -113,3 +118,17 @@ def test_inputs_constants_and_repeats_may_be_outputs():
     served, request = exact(model, torch.rand(2, 3)), (torch.rand(5, 3),)
     served(*request)["c"].zero_()
     assert_same(served, model, request)
+
+
+def import_the_compiler_while_exporting():
+    assert "torch._dynamo" not in sys.modules
+    plain = len
+    with _symbolic_len():
+        assert len is not plain
+        importlib.import_module("torch._dynamo")  # as the exporter does
+    compiled = torch.compile(lambda x, items: x * len(items), fullgraph=True, backend="eager")
+    assert len is plain and compiled(torch.ones(()), [1, 2]) == 2
+
+
+def test_the_compiler_knows_len_although_optimize_was_the_first_to_import_it():
+    in_own_process(import_the_compiler_while_exporting)

@@ -14,6 +14,7 @@ from fbgemm_gpu.tbe.inference import IntNBitTableBatchedEmbeddingBagsCodegen
 from tests.storage.support import assert_equal
 from tests.storage.test_stored_inference import fill, opened
 from tests.tbe.support import request
+from tests.test_extremes import in_own_process
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 
@@ -76,7 +77,7 @@ def test_the_child_is_refused_a_store(tmp_path):
     assert_equal(batch(modules[0]), batch(plain))
 
 
-def test_the_child_trains_its_copy_of_a_table_in_memory():
+def train_in_a_child():
     table, ids = DynamicEmbedding(2, "sgd", 1, init_scale=0), torch.arange(5)
 
     def in_child():
@@ -85,3 +86,8 @@ def test_the_child_trains_its_copy_of_a_table_in_memory():
 
     fork_during(lambda: table(ids), table._rows, "rows", in_child)
     assert not table.get_rows(ids).any()
+
+
+def test_the_child_trains_its_copy_of_a_table_in_memory():
+    # In a GPU build, earlier tests start autograd's threads, and it then refuses to run in a fork.
+    in_own_process(train_in_a_child)
