@@ -34,6 +34,8 @@ class Tables:
         ensure(len(shapes), "embedding_specs must have at least one table")
         rows = [whole_number(s[0], f"the rows of table {t}", 0) for t, s in enumerate(shapes)]
         dims = [whole_number(s[1], f"the dimension of table {t}", 1) for t, s in enumerate(shapes)]
+        if not is_allocated and sum(rows) >= 2**63:  # so tall, they take any id whatever their rows
+            rows = [min(own, (2**63 - 1) // len(rows)) for own in rows]
         given = range(len(shapes)) if feature_table_map is None else feature_table_map
         tables = cls(
             rows, dims, [whole_number(t, "an entry of feature_table_map", 0) for t in given]
@@ -54,7 +56,6 @@ class Tables:
         )
         values = sum(tables.sizes(is_rowwise=False))
         ensure(values < 2**60 or not is_allocated, f"the tables have {values} values, past 2^60")
-        ensure(sum(rows) < 2**63, f"the tables have {sum(rows)} rows, past 2^63")
         return tables
 
     def by_feature(self, by_table: Sequence[Any]) -> list[Any]:

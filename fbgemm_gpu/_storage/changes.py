@@ -12,9 +12,9 @@ from fbgemm_gpu._core.errors import ensure
 from fbgemm_gpu._core.locks import ForkSafeLock
 from fbgemm_gpu._core.rows import Batch, Result, Rows, RowSource
 from fbgemm_gpu._storage.keyed import KeyedSource, stacked_spans
-from fbgemm_gpu._storage.rowmap import NO_IDS, RowMap, empty_map
+from fbgemm_gpu._storage.rowmap import RowMap, empty_map
 from fbgemm_gpu._storage.stacking import Stacking
-from fbgemm_gpu._storage.stores import Ids, Mask
+from fbgemm_gpu._storage.stores import Ids, Mask, distinct
 
 
 class Changes:
@@ -23,16 +23,19 @@ class Changes:
     It costs time and memory only for those. Before mark 1 it knows nothing, and notes nothing.
     """
 
-    def __init__(self, rows_held: Callable[[], int]) -> None:
-        self.mark, self.known_since, self._rows_held = 0, 1, rows_held
-        self._marks = RowMap(empty_map([]))
+    def __init__(self, rows_held: Callable[[], int], tables: int = 0) -> None:
+        self.mark, self.known_since, self._rows_held, self._tables = 0, 1, rows_held, tables
+        self._marks = self._no_marks()
+
+    def _no_marks(self) -> RowMap:
+        return RowMap(empty_map([], self._tables))
 
     def note(self, ids: Tensor | None) -> None:
         # Where rows come and go and nobody asks, the list would outgrow the table.
         extra = len(self._marks) - 2**16
         if ids is None or (extra > 0 and extra > 2 * self._rows_held()):
             self.known_since = self.mark + 1
-            self._marks = RowMap(empty_map([]))
+            self._marks = self._no_marks()
         elif self.known_since <= self.mark:
             absent = self._marks.find(ids, self.mark + 1)[1]
             self._marks.write(ids[absent].long(), self.mark + 1)
@@ -40,24 +43,24 @@ class Changes:
     def since(self, mark: int) -> Ids:
         """Ascending. It forgets what came before that mark."""
         ids, marks = self._marks.listed()
-        kept, is_later = RowMap(empty_map([])), marks > mark
+        kept, is_later = self._no_marks(), marks > mark
         kept.write(ids[is_later], marks[is_later])
         self.known_since = mark
         self._marks = kept
-        return np.sort(ids[is_later].numpy())
+        return distinct(ids[is_later].numpy())
 
 
 class KeyedTables:
     def __init__(self, source: KeyedSource) -> None:
         self._rows, self.spans, self.lock = source.rows, source.spans, source.rows.lock
-        self.changes = Changes(source.rows.estimated_rows)
+        self.changes = Changes(source.rows.estimated_rows, source.rows.tables)
         source.rows.watchers.add(self.changes)
 
     def catch_up(self) -> None:
         """Nothing to do: each change was announced."""
 
     def all_ids(self) -> Ids:
-        return np.sort(np.concatenate([NO_IDS.numpy(), *self._rows.all_ids(1 << 20)]))
+        return distinct(np.concatenate(list(self._rows.all_ids(1 << 20))))
 
     def weights(self, table: int, ids: Ids) -> tuple[Tensor, Mask]:
         """The rows of those ids that have one, and which those are."""

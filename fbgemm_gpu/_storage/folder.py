@@ -18,7 +18,7 @@ from typing import Any
 from fbgemm_gpu._storage.stores import StorageError
 
 # Raise it when the files or the records change, and keep reading the older ones.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _HEAD = "store.json"
 _LARGEST_HEAD = 64 << 20
 

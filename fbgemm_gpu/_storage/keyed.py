@@ -5,11 +5,13 @@ from collections.abc import Callable
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fbgemm_gpu._core.rows import Batch, Result, Rows
 from fbgemm_gpu._storage.mapped import MappedRows, Placed
+from fbgemm_gpu._storage.stores import Ids
 from fbgemm_gpu.ops.tbe._bounds import UNCHECKED
 from fbgemm_gpu.ops.tbe._layout import Feature
 
@@ -21,17 +23,28 @@ class Use(enum.Enum):
 
 
 class Span(NamedTuple):
-    """A table has the ids from `first` to `last`, and its users know them plus `shift`."""
+    """A table has the ids from `first` to `last`, and its users know them plus `shift`.
+
+    Where ids are pairs it may have any others too, since its number `table` tells them apart.
+    """
 
     first: int
     last: int
     shift: int
     dim: int
+    table: int = 0
+
+    def share_of(self, ids: Ids) -> Ids:
+        """Its own among ascending ids."""
+        column, low, high = (
+            (ids, *self[:2]) if ids.ndim == 1 else (ids[:, 0], self.table, self.table)
+        )
+        return ids[np.searchsorted(column, low) : np.searchsorted(column, high, "right")]
 
 
 def stacked_spans(heights: list[int], dims: list[int], bases: list[int]) -> list[Span]:
-    bounds = zip(pairwise(accumulate(heights, initial=0)), bases, dims, strict=True)
-    return [Span(first, end - 1, base - first, dim) for (first, end), base, dim in bounds]
+    bounds = enumerate(zip(pairwise(accumulate(heights, initial=0)), bases, dims, strict=True))
+    return [Span(first, end - 1, base - first, dim, t) for t, ((first, end), base, dim) in bounds]
 
 
 class Located(NamedTuple):

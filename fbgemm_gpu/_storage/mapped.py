@@ -12,7 +12,7 @@ from fbgemm_gpu._core.locks import ForkSafeLock
 from fbgemm_gpu._core.rows import Rows
 from fbgemm_gpu._storage.records import USAGE, FirstValues, RecordLayout
 from fbgemm_gpu._storage.rowmap import FREE, NO_IDS, RowMap, chunks, empty_map
-from fbgemm_gpu._storage.stores import Ids, Mask, Records, distinct
+from fbgemm_gpu._storage.stores import Ids, Mask, Records, distinct, without_tables
 from fbgemm_gpu.ops._atomic import outside_inference_mode
 from fbgemm_gpu.ops.tbe._layout import Feature, as_layout
 
@@ -31,13 +31,18 @@ class Placed(NamedTuple):
 class MappedRows:
     """Every change is one native call, so an interrupt or a fork finds each row whole.
 
-    A caller that works on slots holds `lock`. The methods on records take it themselves.
+    A caller that works on slots holds `lock`. The methods on records take it themselves. With a
+    number of `tables`, ids are pairs.
     """
 
     def __init__(
-        self, layout: RecordLayout, create: FirstValues, keeps_usage_apart: bool = False
+        self,
+        layout: RecordLayout,
+        create: FirstValues,
+        tables: int = 0,
+        keeps_usage_apart: bool = False,
     ) -> None:
-        self.layout, self.size, self.create = layout, layout.size, create
+        self.layout, self.size, self.create, self.tables = layout, layout.size, create, tables
         self.lock = ForkSafeLock()
         self.watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
         self.on_edit: Callable[[Ids, Records], None] | None = None  # before part of one is set
@@ -48,7 +53,8 @@ class MappedRows:
 
     def new_map(self) -> RowMap:
         fields = self.layout.fields
-        return RowMap(empty_map([fields[name].size(self.layout.dim) for name in self.planes]))
+        sizes = [fields[name].size(self.layout.dim) for name in self.planes]
+        return RowMap(empty_map(sizes, self.tables))
 
     @property
     def version(self) -> object:
@@ -107,7 +113,7 @@ class MappedRows:
         """The slots of rows to read. An id that has none gets its first values, but no row."""
         slots, absent = self.map.find(ids)
         if absent.numel() and (self.create.lower or self.create.upper):
-            missing = ids[absent].numpy()
+            missing = without_tables(ids[absent].numpy())  # first values are drawn by the id
             lent = distinct(missing)
             first, plane = self.spare(len(lent)), self.map.planes[0]
             plane[first : first + len(lent)] = self.create.weights(torch.from_numpy(lent))
@@ -184,8 +190,7 @@ class MappedRows:
                 ids = self.map.listed(slice(first, first + count))[0].numpy()
             yield ids
 
-    def ids_between(self, first: int, end: int) -> Ids:
-        """Ascending."""
+    def ids_of(self, table: int) -> Ids:
+        """Those of one table, without that table, in any order."""
         with self.lock:
-            ids = self.map.listed()[0].numpy()
-        return np.sort(ids[(ids >= first) & (ids < end)])
+            return self.map.ids_of(table)

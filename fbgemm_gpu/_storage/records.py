@@ -59,7 +59,9 @@ class FirstValues:
         """The bytes that start their records, up to the zeros."""
         if self.lower == self.upper == 0:
             return ids.new_empty(len(ids), 0, dtype=torch.uint8)
-        draws = torch.ops.fbgemm._draw_rows(ids, self.seed, self.dim)
+        draws = torch.ops.fbgemm._draw_rows(
+            ids if ids.dim() == 1 else ids[:, 1], self.seed, self.dim
+        )
         values = draws.mul_(self.upper - self.lower).add_(self.lower).to(self.dtype)
         return reinterpret(values, torch.uint8)
 

@@ -1,4 +1,7 @@
-"""Records in RocksDB, each under the eight big-endian bytes of its id."""
+"""Records in RocksDB, each under the eight big-endian bytes of its id among the stacked tables.
+
+An id outside its table's rows may be another table's too. Two bytes then come first: 2^15 + table.
+"""
 
 import ctypes
 import os
@@ -16,7 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fbgemm_gpu._storage.folder import Commit, Folder
-from fbgemm_gpu._storage.stores import Ids, Mask, Records, StorageError
+from fbgemm_gpu._storage.stores import Ids, Mask, Records, StorageError, paired
 
 # Each row of a call is a Python object for a moment, so calls are kept to this many.
 _CHUNK = 2048
@@ -77,8 +80,8 @@ def _options(tuning: Tuning, open_files: int) -> Any:
     return options
 
 
-def _keys(ids: Ids) -> list[bytes]:
-    return ids.astype(">i8").view("V8").tolist()
+def _prefix(table: int) -> bytes:
+    return (2**15 + table).to_bytes(2, "big")
 
 
 def _share_out(work: Callable[[slice], None], parts: list[slice]) -> list[slice]:
@@ -170,10 +173,22 @@ class RocksSnapshot:
         self, folder: Folder, size: int, tuning: Tuning, is_writable: bool = False
     ) -> None:
         self.size, self.notes, self.path = size, folder.head["notes"], folder.path
+        self.ends = np.cumsum(heights := folder.head["tables"]["rows"])
+        self._firsts = self.ends - heights
         self._database = _Database(folder, folder, tuning, is_writable)
 
+    def _keys(self, ids: Ids) -> list[bytes]:
+        tables, own = ids.T
+        keys = own.astype(">i8").view("V8").tolist()
+        is_outside = (own < self._firsts[tables]) | (own >= self.ends[tables])
+        for at, table in zip(
+            np.flatnonzero(is_outside).tolist(), tables[is_outside].tolist(), strict=True
+        ):
+            keys[at] = _prefix(table) + keys[at]
+        return keys
+
     def _fill(self, ids: Ids, records: Records, found: Mask, part: slice) -> None:
-        values = self._database.rows.get(_keys(ids[part]))
+        values = self._database.rows.get(self._keys(ids[part]))
         found[part] = np.fromiter(map(bool, values), bool, len(values))
         joined = np.frombuffer(b"".join(filter(None, values)), np.uint8)
         records[part][found[part]] = joined.reshape(found[part].sum(), self.size)
@@ -195,17 +210,30 @@ class RocksSnapshot:
         with _explained(self.path, "read"):
             return self._database.rows.property_int_value("rocksdb.estimate-num-keys")
 
-    def ids_between(self, first: int, end: int, most: int = 2**60) -> Ids:
-        keys, (start, stop) = bytearray(), _keys(np.array([first, end]))
+    def _listed(self, start: bytes, stop: bytes = b"\xff\xff", most: int = 2**60) -> Ids:
+        """In the order of their keys."""
+        by_size = {8: bytearray(), 10: bytearray()}
         require_own_process()
         with _explained(self.path, "read"):
             cursor = self._database.rows.iter()
             cursor.seek(start)
-            while len(keys) < 8 * most and cursor.valid() and (key := cursor.key()) < stop:
-                keys += key
+            while most and cursor.valid() and (key := cursor.key()) < stop:
+                by_size[len(key)] += key
+                most -= 1
                 cursor.next()
             cursor.status()
-        return np.frombuffer(keys, ">i8").astype(np.int64)
+        inside, outside = np.frombuffer(by_size[8], ">i8"), np.frombuffer(by_size[10], ">u2,>i8")
+        tables = np.searchsorted(self.ends, inside, "right"), outside["f0"] - 2**15
+        return paired(np.concatenate(tables), np.concatenate([inside, outside["f1"]]))
+
+    def ids_after(self, last: Ids, most: int) -> Ids:
+        """Those that follow the one id in `last`, or with none the first."""
+        return self._listed(b"".join(self._keys(last)) + b"\0", most=most)
+
+    def ids_of(self, table: int) -> Ids:
+        rows = (int(own[table]).to_bytes(8, "big") for own in (self._firsts, self.ends))
+        spans = rows, (_prefix(table), _prefix(table + 1))
+        return np.concatenate([self._listed(*span)[:, 1] for span in spans])
 
 
 class RocksStore(RocksSnapshot):
@@ -248,14 +276,17 @@ class RocksStore(RocksSnapshot):
                 time.sleep(0.005)
 
     def write(self, ids: Ids, records: Records) -> None:
-        order = ids.argsort()  # the memtable takes ascending keys faster
+        # The memtable takes ascending keys faster. Of equal ones the last must stay the last.
+        order = ids[:, 1].argsort(kind="stable")
         for first in range(0, len(ids), _CHUNK):
             part = order[first : first + _CHUNK]
-            self._apply("put", _keys(ids[part]), records[part].view(f"V{self.size}")[:, 0].tolist())
+            self._apply(
+                "put", self._keys(ids[part]), records[part].view(f"V{self.size}")[:, 0].tolist()
+            )
 
     def delete(self, ids: Ids) -> None:
         for first in range(0, len(ids), _CHUNK):
-            self._apply("delete", _keys(ids[first : first + _CHUNK]))
+            self._apply("delete", self._keys(ids[first : first + _CHUNK]))
 
     def commit(self, notes: dict[str, Any]) -> None:
         """Costs nothing if neither the records nor the notes have changed."""

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from fbgemm_gpu import kernels
+from fbgemm_gpu._core.errors import ensure
 from fbgemm_gpu._script_classes import direct_call
+from fbgemm_gpu._storage.stores import Ids, paired
 from fbgemm_gpu.ops._atomic import makes_lasting_tensors
-from fbgemm_gpu.ops.rowmap._index import FREE, FREE_SLOT, LAST_SLOT, REMOVALS, ROWS
+from fbgemm_gpu.ops.rowmap._index import FREE, FREE_SLOT, LAST_SLOT, REMOVALS, ROWS, parts_of
 
 ops = torch.ops.fbgemm
 _find, direct_map_lookup = (
@@ -27,11 +29,14 @@ def chunks(count: int, record_bytes: int) -> Iterator[slice]:
 
 
 @makes_lasting_tensors
-def empty_map(plane_bytes: list[int]) -> list[Tensor]:
-    """The tensors that the operators `_rowmap_*` take."""
+def empty_map(plane_bytes: list[int], tables: int = 0) -> list[Tensor]:
+    """The tensors that the operators `_rowmap_*` take. With `tables`, its ids are pairs."""
+    ensure(tables < 2**15, f"there are {tables} tables, but at most {2**15 - 1} can share a map")
     counts = NO_IDS.new_zeros(4)
     index, headers = counts.new_zeros(1, 16, dtype=torch.int32), counts.new_tensor([[0, FREE]])
-    return [counts, index, headers, *(_NO_RECORDS.new_zeros(1, size) for size in plane_bytes)]
+    planes = [_NO_RECORDS.new_zeros(1, size) for size in plane_bytes]
+    owners = counts.new_zeros(1, 1, dtype=torch.int8 if tables < 2**7 else torch.int16)
+    return [counts, index, headers, *planes, *[owners] * bool(tables)]
 
 
 @makes_lasting_tensors
@@ -60,7 +65,7 @@ class RowMap:
     """
 
     def __init__(self, tensors: list[Tensor]) -> None:
-        self.tensors, self.planes = tensors, tensors[3:]
+        self.tensors, (self.planes, self._tables) = tensors, parts_of(tensors)
         self._counts = tensors[0].numpy().data  # far quicker to read than a tensor
 
     def __len__(self) -> int:
@@ -87,13 +92,24 @@ class RowMap:
 
     def listed(self, slots: slice = slice(None)) -> tuple[Tensor, Tensor]:
         """Copies, on the CPU, of the ids and the usage of the rows in those slots."""
-        all = self.tensors[2]
-        headers = all.numpy()[: self.end][slots] if all.is_cpu else self._fetched(slots)
+        headers = self._fetched(self.tensors[2], slots)
         is_taken = headers[:, 1] != FREE
-        return torch.from_numpy(headers[:, 0][is_taken]), torch.from_numpy(headers[:, 1][is_taken])
+        ids = headers[:, 0][is_taken]
+        if self._tables is not None:
+            ids = paired(self._fetched(self._tables, slots)[:, 0][is_taken], ids)
+        return torch.from_numpy(ids), torch.from_numpy(headers[:, 1][is_taken])
 
-    def _fetched(self, slots: slice) -> np.ndarray:
-        return self.tensors[2][: self.end][slots].cpu().numpy()
+    def ids_of(self, table: int) -> Ids:
+        """Those of one table of a shared map, without that table."""
+        assert self._tables is not None
+        slots = np.flatnonzero(self._fetched(self._tables, slice(None)) == table)
+        headers = self._fetched(self.tensors[2], slice(None)).take(slots, 0)
+        return headers[:, 0][headers[:, 1] != FREE]
+
+    def _fetched(self, array: Tensor, slots: slice) -> np.ndarray:
+        if array.is_cpu:
+            return array.numpy()[: self.end][slots]
+        return array[: self.end][slots].cpu().numpy()
 
     def holes(self) -> Tensor:
         """The free slots, in the order in which they will be taken."""

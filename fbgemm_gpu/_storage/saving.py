@@ -15,7 +15,7 @@ from fbgemm_gpu._pickling import PickledModule
 from fbgemm_gpu._storage.mapped import MappedRows
 from fbgemm_gpu._storage.records import as_bytes
 from fbgemm_gpu._storage.rowmap import RowMap, chunks, moved_map
-from fbgemm_gpu._storage.stores import distinct
+from fbgemm_gpu._storage.stores import distinct, without_tables
 from fbgemm_gpu.kernels import faults
 from fbgemm_gpu.ops._atomic import at_once
 
@@ -64,25 +64,32 @@ def require_like(entries: Entries, name: str, dtype: torch.dtype, *shape: int) -
     return found
 
 
+def ids_problem(ids: Tensor, tables: int) -> str:
+    if tables and not ((ids[:, 0] >= 0) & (ids[:, 0] < tables)).all():
+        return f"kv_ids in the checkpoint names a table outside [0, {tables})"
+    return "kv_ids in the checkpoint has ids that repeat" * (len(distinct(ids.numpy())) < len(ids))
+
+
 def restored_rows(rows: MappedRows, entries: Entries) -> Calls:
     """Builds a map beside the present one, and returns the call that swaps them."""
-    count, layout = entries["kv_ids"].numel(), rows.layout
-    ids, usage = (require_like(entries, key, torch.int64, count) for key in ("kv_ids", "kv_usage"))
+    count, layout = entries["kv_usage"].numel(), rows.layout
+    ids = require_like(entries, "kv_ids", torch.int64, count, *[2] * bool(rows.tables))
+    usage = require_like(entries, "kv_usage", torch.int64, count)
     parts = [
         require_like(entries, f"kv_{name}", own.dtype, count, *[layout.dim] * (not own.is_rowwise))
         for name, own in ((name, layout.fields[name]) for name in rows.planes)
     ]
     holes = require_like(entries, "kv_holes", torch.int64, entries["kv_holes"].numel()).numpy()
     is_row = ~np.isin(np.arange(1, count + len(holes) + 1), holes)
-    ensure(len(distinct(ids.numpy())) == count, "kv_ids in the checkpoint has ids that repeat")
+    ensure(not (problem := ids_problem(ids, rows.tables)), problem)
     ensure(is_row.sum() == count, "kv_holes in the checkpoint does not fit kv_ids")
     ensure((usage >= 0).all(), "kv_usage in the checkpoint has a negative count")
 
     # Stand-ins take the holes' slots, and are then removed in the order in which those were freed.
-    by_slot = np.empty(len(is_row), np.int64)
-    by_slot[~is_row] = (
-        np.setdiff1d(np.arange(len(is_row)), ids.numpy())[: len(holes)] if len(holes) else 0
-    )
+    by_slot = np.zeros((len(is_row), *ids.shape[1:]), np.int64)
+    if len(holes):
+        unused = np.setdiff1d(np.arange(len(is_row)), without_tables(ids.numpy()))
+        without_tables(by_slot)[~is_row] = unused[: len(holes)]
     by_slot[is_row] = ids.numpy()
     map: RowMap = rows.new_map()
     map.write(torch.from_numpy(by_slot))

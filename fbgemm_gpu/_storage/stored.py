@@ -22,7 +22,7 @@ from torch import Tensor
 from fbgemm_gpu._storage.mapped import MappedRows, Placed
 from fbgemm_gpu._storage.records import USAGE, FirstValues, RecordLayout
 from fbgemm_gpu._storage.rocksdb import RocksStore, require_own_process
-from fbgemm_gpu._storage.rowmap import chunks, times_of
+from fbgemm_gpu._storage.rowmap import RowMap, chunks, empty_map, times_of
 from fbgemm_gpu._storage.stores import Ids, Mask, Records, StorageError, distinct
 from fbgemm_gpu.ops._atomic import at_once
 
@@ -67,7 +67,7 @@ class StoredRows(MappedRows):
     def __init__(
         self, store: RocksStore, layout: RecordLayout, create: FirstValues, capacity: int
     ) -> None:
-        super().__init__(layout, create, keeps_usage_apart=True)
+        super().__init__(layout, create, len(store.ends), keeps_usage_apart=True)
         self.store, self.capacity = store, capacity
         self.notes: Callable[[], dict[str, Any]] = dict  # what is committed with the rows
         self.on_search: Callable[[Tensor, Ids], None] | None = None  # ids, and those not cached
@@ -143,7 +143,7 @@ class StoredRows(MappedRows):
         self._clock = (self._clock + 1) % 2**32
         slots, absent = self.map.find(ids, self._clock, dirties)
         missing = distinct(ids[absent].numpy())
-        missing = missing[missing >= 0]
+        missing = missing[missing[:, 0] >= 0]
         if is_new:
             self._warm_batches = 0 if len(missing) else self._warm_batches + 1
             if self.on_search:
@@ -176,15 +176,15 @@ class StoredRows(MappedRows):
         return self._resident(ids, dirties=False)
 
     def place(self, ids: Tensor, time: int, counts: bool, admit: Callable[[Ids], Ids]) -> Placed:
-        """Every id from 0 up gets a row."""
+        """Every id that has a table gets a row."""
         slots = self._resident(ids, dirties=True)
         self._placed_at, self._upsets = self._clock, self._upsets + 1
         if time < 0:
             return Placed(slots)
-        usage, used = self.usage.numpy(), slots.numpy()[ids.numpy() >= 0]
-        halves = usage[:, None].view(np.uint32)
-        made = self.map.tensors[2][used[halves[used, 0] == 0], 0]
-        self.announce(made := torch.from_numpy(distinct(made.numpy())))
+        halves, places = self.usage.numpy()[:, None].view(np.uint32), np.flatnonzero(slots)
+        used = slots.numpy()[places]
+        made = torch.from_numpy(distinct(ids.numpy()[places[halves[used, 0] == 0]]))
+        self.announce(made)
         halves[used, 0] = time
         if counts:
             halves.view(np.float32)[used, 1] += 1
@@ -210,8 +210,7 @@ class StoredRows(MappedRows):
             self.write_usage(ids, records)
 
     def write_usage(self, ids: Ids, records: Records) -> None:
-        ids, last = np.unique(ids[::-1], return_index=True)
-        records, own = records[::-1][last], torch.from_numpy(ids)
+        own = torch.from_numpy(ids)
         with self.lock:
             self._settle()
             held = (self.map.find(own)[0] != 0).numpy()
@@ -229,22 +228,21 @@ class StoredRows(MappedRows):
     def _dirty_ids(self) -> Ids:
         self._settle()
         ids, usage = self.map.listed()
-        return np.sort(ids[usage >= _DIRTY].numpy())
+        return distinct(ids[usage >= _DIRTY].numpy())
 
     def all_ids(self, count: int) -> Iterator[Ids]:
         with self.lock:
-            dirty, first = self._dirty_ids(), 0
-        while len(stored := self._on_store(self.store.ids_between, first, 2**63 - 1, count)):
-            first = int(stored[-1]) + 1
-            places = np.searchsorted(dirty, [stored[0], first])
-            yield np.setdiff1d(stored, dirty[slice(*places)], assume_unique=True)
+            dirty, known = self._dirty_ids(), RowMap(empty_map([], self.tables))
+        known.write(torch.from_numpy(dirty))
+        stored = dirty[:0]
+        while len(stored := self._on_store(self.store.ids_after, stored[-1:], count)):
+            yield stored[known.find(torch.from_numpy(stored))[1].numpy()]
         yield from np.split(dirty, range(count, len(dirty), count))
 
-    def ids_between(self, first: int, end: int) -> Ids:
+    def ids_of(self, table: int) -> Ids:
         with self.lock:
-            dirty = self._dirty_ids()
-            stored = self._on_store(self.store.ids_between, first, end)
-        return distinct(np.concatenate([stored, dirty[(dirty >= first) & (dirty < end)]]))
+            dirty, stored = self._dirty_ids(), self._on_store(self.store.ids_of, table)
+        return distinct(np.concatenate([stored, dirty[dirty[:, 0] == table, 1]]))
 
     def write_back(self) -> None:
         """Brings the store up to date. The rows stay in the cache."""

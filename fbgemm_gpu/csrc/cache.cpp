@@ -55,20 +55,39 @@ std::tuple<Tensor, Tensor> admit(const Tensor& ids, int64_t placeholder, const T
   return {lines, records};
 }
 
-std::tuple<Tensor, Tensor> stacked_ids(const Tensor& features, const Tensor& indices,
-                                       const Tensor& offsets, int64_t placeholder) {
+// stack(features, indices, offsets) returns whether they were sound.
+template <class Feature, class Stack>
+Tensor soundness(const Tensor& features, const Tensor& indices, const Tensor& offsets,
+                 Stack stack) {
+  constexpr int64_t kFields = sizeof(Feature) / sizeof(int64_t);
   require_dtype(features, "features", ScalarType::Long);
-  require(features.dim() == 2 && features.size(0) > 0 && features.size(1) == 3,
-          "features must have 1 or more rows of 3, but has shape ", shape_text(features));
+  require(features.dim() == 2 && features.size(0) > 0 && features.size(1) == kFields,
+          "features must have 1 or more rows of ", kFields, ", but has shape ",
+          shape_text(features));
   require_dims(indices, "indices", 1);
   require_dims(offsets, "offsets", 1);
-  const Tensor records = contiguous(features), ids = empty({indices.numel()}, ScalarType::Long);
-  const Tensor is_sound = empty({}, ScalarType::Bool);
-  *data<bool>(is_sound) = fbgemm_cpu::stack_indices(
-      {data<fbgemm_cpu::StackedFeature>(records), size_t(features.size(0))},
-      IntegerArray(indices, "indices"), IntegerArray(offsets, "offsets"), placeholder,
-      data<int64_t>(ids));
-  return {ids, is_sound};
+  const Tensor records = contiguous(features), is_sound = empty({}, ScalarType::Bool);
+  *data<bool>(is_sound) = stack(std::span(data<const Feature>(records), features.size(0)),
+                                IntegerArray(indices, "indices"), IntegerArray(offsets, "offsets"));
+  return is_sound;
+}
+
+std::tuple<Tensor, Tensor> stacked_ids(const Tensor& features, const Tensor& indices,
+                                       const Tensor& offsets, int64_t placeholder) {
+  const Tensor ids = empty({indices.numel()}, ScalarType::Long);
+  return {ids, soundness<fbgemm_cpu::StackedFeature>(
+                   features, indices, offsets, [&](const auto&... all) {
+                     return fbgemm_cpu::stack_indices(all..., placeholder, data<int64_t>(ids));
+                   })};
+}
+
+std::tuple<Tensor, Tensor> stacked_keys(const Tensor& features, const Tensor& indices,
+                                        const Tensor& offsets) {
+  const Tensor keys = empty({indices.numel(), 2}, ScalarType::Long);
+  return {keys,
+          soundness<fbgemm_cpu::KeyedFeature>(features, indices, offsets, [&](const auto&... all) {
+            return fbgemm_cpu::key_indices(all..., data<int64_t>(keys));
+          })};
 }
 
 void copy_spans(const Tensor& target, const Tensor& source, const Tensor& spans) {
@@ -102,6 +121,7 @@ STABLE_TORCH_LIBRARY_IMPL(fbgemm, CPU, m) {
   bind<"_cache_admit", admit>(m);
   bind<"_cache_copy", copy_spans>(m);
   bind<"_stacked_ids", stacked_ids>(m);
+  bind<"_stacked_keys", stacked_keys>(m);
   bind<"_draw_rows", draw_rows>(m);
 }
 

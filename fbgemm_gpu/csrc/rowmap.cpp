@@ -60,7 +60,7 @@ class TensorArray final : public RowMap::Array {
   mutable int64_t item_bytes_ = 0;
 };
 
-// The counts, the index, the headers and the planes.
+// The counts, the index, the headers, the planes and, if it is shared, each slot's table.
 class TensorMap {
  public:
   explicit TensorMap(const std::vector<Tensor>& tensors) {
@@ -69,33 +69,45 @@ class TensorMap {
     require_dtype(counts, "the map's counts", ScalarType::Long);
     require(counts.dim() == 1 && counts.numel() == 4, "a map has 4 counts, not ", counts.numel());
     if (!counts.is_contiguous()) set_memory(counts, fbgemm_gpu::contiguous(counts));
-    for (size_t i = 1; i < tensors.size(); ++i) {
+    const ScalarType last = tensors.back().scalar_type();
+    if (tensors.size() > 3 && (last == ScalarType::Char || last == ScalarType::Short)) {
+      tables_.emplace(tensors.back(), last);
+    }
+    for (size_t i = 1; i < tensors.size() - tables_.has_value(); ++i) {
       const auto dtype = i == 1 ? ScalarType::Int : i == 2 ? ScalarType::Long : ScalarType::Byte;
       pointers_.push_back(&arrays_.emplace_back(tensors[i], dtype));
     }
-    map_.emplace(*data<RowMap::Counts>(counts), pointers_);
+    map_.emplace(*data<RowMap::Counts>(counts), pointers_, tables_ ? &*tables_ : nullptr);
   }
 
   RowMap* operator->() { return &*map_; }
 
+  // [N], or for a shared map [N, 2]. An empty [0] suits both.
+  Tensor keys(const Tensor& ids, const char* name) const {
+    const bool is_paired = tables_ && !(ids.dim() == 1 && ids.numel() == 0);
+    require_dims(ids, name, 1 + is_paired);
+    require(!is_paired || ids.size(1) == 2, name, " must be [N, 2], not ", shape_text(ids));
+    return fbgemm_gpu::contiguous(ids);
+  }
+
  private:
   std::deque<TensorArray> arrays_;
   std::vector<RowMap::Array*> pointers_;
+  std::optional<TensorArray> tables_;
   std::optional<RowMap> map_;
 };
 
 std::span<const int64_t> int64s(const Tensor& dense, const char* name) {
-  require_dims(dense, name, 1);
   require_dtype(dense, name, ScalarType::Long);
   return {data<const int64_t>(dense), size_t(dense.numel())};
 }
 
 std::tuple<Tensor, Tensor> find_ids(const std::vector<Tensor>& map, const Tensor& ids, int64_t time,
                                     bool counts) {
-  require_dims(ids, "ids", 1);
-  const Tensor dense = fbgemm_gpu::contiguous(ids), slots = empty({ids.numel()}, ScalarType::Int);
+  TensorMap own(map);
+  const Tensor dense = own.keys(ids, "ids"), slots = empty({ids.size(0)}, ScalarType::Int);
   int32_t* found = data<int32_t>(slots);
-  const int64_t count = TensorMap(map)->find(integers(dense, "ids"), found, time, counts);
+  const int64_t count = own->find(integers(dense, "ids"), found, time, counts);
   const Tensor absent = empty({count}, ScalarType::Long);
   RowMap::list_absent(found, {data<int64_t>(absent), size_t(count)});
   return {slots, absent};
@@ -103,11 +115,10 @@ std::tuple<Tensor, Tensor> find_ids(const std::vector<Tensor>& map, const Tensor
 
 std::tuple<Tensor, Tensor> read_ids(const std::vector<Tensor>& map, const Tensor& ids,
                                     int64_t record_bytes) {
-  require_dims(ids, "ids", 1);
-  const Tensor dense = fbgemm_gpu::contiguous(ids), usage = empty({ids.numel()}, ScalarType::Long);
-  const Tensor records = empty({ids.numel(), record_bytes}, ScalarType::Byte);
-  TensorMap(map)->read(integers(dense, "ids"), data<int64_t>(usage), data<uint8_t>(records),
-                       record_bytes);
+  TensorMap own(map);
+  const Tensor dense = own.keys(ids, "ids"), usage = empty({ids.size(0)}, ScalarType::Long);
+  const Tensor records = empty({ids.size(0), record_bytes}, ScalarType::Byte);
+  own->read(integers(dense, "ids"), data<int64_t>(usage), data<uint8_t>(records), record_bytes);
   return {usage, records};
 }
 
@@ -115,33 +126,25 @@ void write_ids(const std::vector<Tensor>& map, const Tensor& ids, const Tensor& 
                const Tensor& records, const Tensor& removed, bool clears, int64_t spare_slots) {
   require_dims(records, "records", 2);
   require_dtype(records, "records", ScalarType::Byte);
-  require(records.size(0) == ids.numel(), "there are ", records.size(0), " records for ",
-          ids.numel(), " ids");
-  const Tensor dense[] = {fbgemm_gpu::contiguous(removed), fbgemm_gpu::contiguous(ids),
+  require_dims(usage, "usage", 1);
+  TensorMap own(map);
+  const Tensor dense[] = {own.keys(removed, "removed"), own.keys(ids, "ids"),
                           fbgemm_gpu::contiguous(usage), fbgemm_gpu::contiguous(records)};
-  TensorMap(map)->write({clears, int64s(dense[0], "removed"), int64s(dense[1], "ids"),
-                         int64s(dense[2], "usage"), data<uint8_t>(dense[3]), records.size(1),
-                         spare_slots});
+  require(records.size(0) == ids.size(0), "there are ", records.size(0), " records for ",
+          ids.size(0), " ids");
+  own->write({clears, int64s(dense[0], "removed"), int64s(dense[1], "ids"),
+              int64s(dense[2], "usage"), data<uint8_t>(dense[3]), records.size(1), spare_slots});
 }
 
 Tensor look_up_ids(const std::vector<Tensor>& map, const Tensor& layout, const Tensor& ids,
                    const Tensor& offsets, const OptionalTensor& per_sample_weights,
-                   int64_t pooling_mode, int64_t width, int64_t output_dtype,
-                   const OptionalTensor& spans) {
+                   int64_t pooling_mode, int64_t width, int64_t output_dtype) {
   const BatchArguments arguments(layout, ids, offsets, per_sample_weights, {}, pooling_mode, 0);
   const auto shape = arguments.output_shape();
   require(width == shape[1], "width is ", width, ", but the tables give ", shape[1]);
   const Tensor output = empty(shape, output_dtype_of(output_dtype));
-  const Tensor dense = spans ? fbgemm_gpu::contiguous(*spans) : layout;
-  std::span<const RowMap::Span> stacked;
-  if (spans) {
-    require_dtype(dense, "spans", ScalarType::Long);
-    require(dense.dim() == 2 && dense.size(0) == layout.size(0) && dense.size(1) == 2,
-            "spans must be [", layout.size(0), ", 2], not ", shape_text(dense));
-    stacked = {data<const RowMap::Span>(dense), size_t(dense.size(0))};
-  }
   TensorMap(map)->lookup(arguments.batch,
-                         {raw_data(output), output.numel(), float_type(output, "output")}, stacked);
+                         {raw_data(output), output.numel(), float_type(output, "output")});
   return output;
 }
 
@@ -163,6 +166,7 @@ std::tuple<Tensor, Tensor> search_ids(const Tensor& queries, const std::vector<T
 Tensor count_sightings(const Tensor& sketch, const Tensor& ids) {
   require_dtype(sketch, "sketch", ScalarType::Byte);
   require(sketch.dim() == 2 && sketch.size(1) == 64, "sketch must have rows of 64");
+  require_dims(ids, "ids", 1);
   const Tensor dense = fbgemm_gpu::contiguous(ids), counts = empty({ids.numel()}, ScalarType::Byte);
   InPlace target(sketch);
   fbgemm_cpu::count_sightings({data<uint8_t>(target.dense), size_t(sketch.numel())},

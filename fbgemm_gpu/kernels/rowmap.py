@@ -19,11 +19,10 @@ from fbgemm_gpu.kernels._memory import constant, follow_last_stream, is_capturin
 from fbgemm_gpu.kernels.tbe.lookup import lookup
 from fbgemm_gpu.ops._atomic import EXCLUSIVE, to_the_end
 from fbgemm_gpu.ops._checks import INDEX_DTYPES, require, require_dtype
-from fbgemm_gpu.ops._features import flat_integers
 from fbgemm_gpu.ops.rowmap import rows as plain
 from fbgemm_gpu.ops.rowmap._index import FREE, LAST_SLOT, MOST_ROWS, PASSED, WAYS, Index, grown
-from fbgemm_gpu.ops.tbe._bounds import FATAL, UNCHECKED
-from fbgemm_gpu.ops.tbe._layout import Feature, records_of
+from fbgemm_gpu.ops.tbe._bounds import FATAL
+from fbgemm_gpu.ops.tbe._layout import Feature, features_of
 from fbgemm_gpu.ops.tbe._plan import bags_per_feature
 
 _WAYS, _PASSED, _WORDS = tl.constexpr(WAYS), tl.constexpr(PASSED), tl.constexpr(16)
@@ -31,27 +30,34 @@ _PLACE = [Feature._fields.index(name) for name in ("offset", "rows", "stride")]
 
 
 @triton.jit
-def _hashed(ids: tl.tensor, count: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _hashed(tables: tl.tensor, ids: tl.tensor, count: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     bits = ids.to(tl.uint64)
     bits = (bits ^ (bits >> 32)) * 0x9E3779B97F4A7C15
     bits = (bits ^ (bits >> 32)) * 0xD6E8FEB86659FD93
-    return (bits >> 32).to(tl.int64) * count >> 32, tl.maximum(((bits >> 24) & 255).to(tl.int32), 1)
+    homes = ((bits + tables.to(tl.uint64) * 0x9E3779B97F4A7C15) >> 32).to(tl.int64) * count >> 32
+    tags = tl.maximum(((bits >> 24) & 255).to(tl.int32), 1) + (tables & 127).to(tl.int32)
+    return homes, (tags - 1) % 255 + 1
 
 
 @kernel
 def _find_slots(
     buckets: tl.tensor,
     headers: tl.tensor,
+    owners: tl.tensor,
+    tables: tl.tensor,
     ids: tl.tensor,
     slots: tl.tensor,
     size: tl.int64,
+    step: tl.int64,
     count: tl.int64,
     height: tl.int64,
     ROWS: tl.constexpr,
 ) -> None:
+    """`owners` has each slot's table, or is None. `step` is that of `tables` and `ids`."""
     at, ways = span(program(), ROWS)[:, None], tl.arange(0, _WORDS)[None, :]
-    own = tl.load(ids + at, at < size, other=0).to(tl.int64)
-    bucket, tag = _hashed(own, count)
+    own = tl.load(ids + at * step, at < size, other=0).to(tl.int64)
+    table = own * 0 if owners is None else tl.load(tables + at * step, at < size, other=0)
+    bucket, tag = _hashed(table, own, count)
     found, left = tl.zeros(at.shape, tl.int32), tl.where(at < size, count, 0)
     while tl.max(left) > 0:
         words, live = buckets + bucket * _WORDS, (left > 0) & (ways < _WAYS)
@@ -59,6 +65,8 @@ def _find_slots(
         slot = tl.load(words + _PASSED + 1 + ways, live, other=0)
         live &= (slot > 0) & (slot < height)
         live &= tl.load(headers + 2 * slot.to(tl.int64), live, other=0) == own
+        if owners is not None:
+            live &= tl.load(owners + slot, live, other=0) == table
         found |= tl.max(tl.where(live, slot, 0), 1, keep_dims=True)
         goes_on = tl.load(words + _PASSED, (left > 0) & (found == 0), other=0) != 0
         left, bucket = tl.where(goes_on, left - 1, 0), tl.where(bucket + 1 < count, bucket + 1, 0)
@@ -68,7 +76,7 @@ def _find_slots(
 @kernel
 def _move_slots(
     buckets: tl.tensor,
-    ids: tl.tensor,
+    keys: tl.tensor,
     slots: tl.tensor,
     size: tl.int64,
     count: tl.int64,
@@ -78,7 +86,8 @@ def _move_slots(
     """As the twin's `_move`, for all slots but 0. Each tries one way at a time."""
     at = span(program(), ROWS)
     slot = tl.load(slots + at, at < size, other=0).to(tl.int32)
-    home, tag = _hashed(tl.load(ids + at, at < size, other=0), count)
+    table = tl.load(keys + 2 * at, at < size, other=0)
+    home, tag = _hashed(table, tl.load(keys + 2 * at + 1, at < size, other=0), count)
     live, step, change = slot != 0, program() * 0, (2 * enters - 1).to(tl.int32)
     while (tl.max(live.to(tl.int32)) > 0) & (step < count * _WAYS):
         words, way = buckets + (home + step // _WAYS) % count * _WORDS, (step % _WAYS).to(tl.int32)
@@ -112,23 +121,30 @@ class _Map(Index):
         )
         follow_last_stream(self.counts, self.device)
 
-    def ids_of(self, ids: Tensor) -> Tensor:
-        return flat_integers(ids, "ids").to(self.device).contiguous()
-
-    def find(self, ids: Tensor) -> Tensor:
-        size, tile = ids.numel(), _tiles.ELEMENTS.tile(_WORDS.value)
+    def find_ids(self, tables: Tensor | None, ids: Tensor) -> Tensor:
+        size, tile = len(ids), _tiles.ELEMENTS.tile(_WORDS.value)
         slots = ids.new_empty(size, dtype=torch.int32)
-        arguments = self.buckets, self.headers, ids, slots, size, len(self.buckets)
-        launch(_find_slots, divide_up(size, tile.rows), tile, *arguments, len(self.headers))
+        arguments = self.buckets, self.headers, self.tables, tables, ids, slots, size, ids.stride(0)
+        sizes = len(self.buckets), len(self.headers)
+        launch(_find_slots, divide_up(size, tile.rows), tile, *arguments, *sizes)
         return slots
+
+    def find(self, keys: Tensor) -> Tensor:
+        return self.find_ids(keys[:, 0], keys[:, 1])
+
+    def find_given(self, ids: Tensor) -> Tensor:
+        require_dtype(ids, "ids", *INDEX_DTYPES)
+        if self.tables is None and ids.dim() == 1:  # making keys of them would take launches
+            return self.find_ids(None, ids.to(self.device))
+        return self.find(self.keys(ids.to(self.device), "ids"))
 
     def reserve(self, rows: int, spare_slots: int) -> None:
         last = int(self.counts[LAST_SLOT])
-        for array in self.headers, *self.planes:
+        for array in self.by_slot:
             self._replace(array, grown(array, max(rows, last) + 1 + spare_slots))
         if (buckets := grown(self.buckets, divide_up(rows, MOST_ROWS))) is not self.buckets:
             slots = (self.headers[: last + 1, 1] != FREE).nonzero()[:, 0]
-            _move(buckets.zero_(), self.headers[:, 0][slots], slots, enters=True)
+            _move(buckets.zero_(), self.keys_at(slots), slots, enters=True)
             self._replace(self.buckets, buckets)
 
     def _replace(self, array: Tensor, larger: Tensor) -> None:
@@ -144,29 +160,30 @@ class _Map(Index):
         return chain
 
 
-def _move(buckets: Tensor, ids: Tensor, slots: Tensor, enters: bool) -> tuple[()]:
-    size, tile = ids.numel(), _tiles.PROBE_TILE
-    arguments = buckets, ids, slots.contiguous(), size, len(buckets), int(enters)
+def _move(buckets: Tensor, keys: Tensor, slots: Tensor, enters: bool) -> tuple[()]:
+    size, tile = len(keys), _tiles.PROBE_TILE
+    arguments = buckets, keys.contiguous(), slots.contiguous(), size, len(buckets), int(enters)
     launch(_move_slots, divide_up(size, tile.rows), tile, *arguments)
     return ()
 
 
-def _first_and_last(ids: Tensor) -> tuple[Tensor, Tensor]:
-    """The distinct ids as they first come, and the position of each one's last occurrence."""
-    if len(ids) < 2:
-        return ids, torch.zeros_like(ids)
-    ordered, order = ids.sort(stable=True)
-    starts = (ordered != ordered.roll(1)).index_fill_(0, constant(ids.device, (0,)), True)
-    starts = starts.nonzero()[:, 0]
+def _first_and_last(keys: Tensor) -> tuple[Tensor, Tensor]:
+    """The distinct keys as they first come, and the position of each one's last occurrence."""
+    if len(keys) < 2:
+        return keys, keys.new_zeros(len(keys))
+    order = keys[:, 1].argsort(stable=True)
+    order = order[keys[:, 0][order].argsort(stable=True)]
+    starts = (keys[order] != keys[order.roll(1)]).any(1)
+    starts = starts.index_fill_(0, constant(keys.device, (0,)), True).nonzero()[:, 0]
     firsts, by_first = order[starts].sort()
-    return ids[firsts], order[starts.roll(-1) - 1][by_first]
+    return keys[firsts], order[starts.roll(-1) - 1][by_first]
 
 
 def find(map: list[Tensor], ids: Tensor, time: int, counts: bool) -> tuple[Tensor, Tensor]:
     plain.check_time(time, counts)
     with EXCLUSIVE:
         index = _Map(map)
-        slots = index.find(index.ids_of(ids))
+        slots = index.find_given(ids)
         if time >= 0:
             usage = index.headers[:, 1]
             stamped = usage[slots] >> 32 << 32 | time
@@ -180,7 +197,7 @@ def find(map: list[Tensor], ids: Tensor, time: int, counts: bool) -> tuple[Tenso
 def read(map: list[Tensor], ids: Tensor, record_bytes: int) -> tuple[Tensor, Tensor]:
     with EXCLUSIVE:
         index = _Map(map)
-        found = plain.records_in(index, index.find(index.ids_of(ids)), record_bytes)
+        found = plain.records_in(index, index.find_given(ids), record_bytes)
     return found[0].to(ids.device), found[1].to(ids.device)
 
 
@@ -198,15 +215,16 @@ def write(
         index = _Map(map)
         sizes, device = plain.check_write(index, ids, usage, records), index.device
         rows, last, free, removals = index.counts.tolist()
-        ids, latest = _first_and_last(index.ids_of(ids))
-        leaving = _first_and_last(index.ids_of(removed[:0] if clears else removed))[0]
+        ids, latest = _first_and_last(index.keys(ids.to(device), "ids"))
+        removed = index.keys(removed.to(device), "removed")
+        leaving = _first_and_last(removed[:0] if clears else removed)[0]
         slots, gone = index.find(ids).long(), index.find(leaving).long()
         if clears:
             rows, last, free, removals, slots = 0, 0, 0, removals + 1, slots * 0
         if len(gone):
             gone = gone[gone != 0]
-            slots.masked_fill_(torch.isin(ids, leaving), 0)
-        new = (slots == 0).nonzero()[:, 0] if len(ids) else ids
+            slots.masked_fill_(torch.isin(slots, gone), 0)
+        new = (slots == 0).nonzero()[:, 0] if len(ids) else latest
         rows, removals = rows - len(gone), removals + len(gone)
         reused = min(len(new), last - rows)
         # The free slots, in the order in which they are taken, and the first that is left.
@@ -216,7 +234,7 @@ def write(
         free = int(stack[reused]) if reused or len(gone) else free
         counts = index.counts.new_tensor([rows + len(new), end - 1, free, removals])
         links = torch.stack([stack[1 : len(gone) + 1], torch.full_like(gone, FREE)], 1)
-        headers = torch.stack([ids, usage.to(device).expand(len(records))[latest]], 1)
+        usage = usage.to(device).expand(len(records))[latest]
         whole = torch.nn.functional.pad(records.to(device), (0, sum(sizes) - records.shape[1]))
         parts = whole[latest].split(sizes, 1) if sizes else ()
         index.reserve(rows + len(new), spare_slots)
@@ -228,7 +246,9 @@ def write(
 
         def fill() -> Any:
             index.headers[stack[: len(gone)]] = links
-            for array, part in zip((index.headers, *index.planes), (headers, *parts), strict=True):
+            index.name(slots, ids)
+            written = index.headers[:, 1], *index.planes
+            for array, part in zip(written, (usage, *parts), strict=True):
                 array[slots] = part
             _move(index.buckets, ids, slots * (index.find(ids) == 0), enters=True)
             return [partial(index.counts.copy_, counts)]
@@ -245,7 +265,6 @@ def look_up(
     pooling_mode: int,
     width: int,
     output_dtype: int,
-    spans: Tensor | None = None,
 ) -> Tensor:
     with EXCLUSIVE:
         index = _Map(map)
@@ -255,29 +274,16 @@ def look_up(
             ids.flatten().to(index.device),
             offsets.to(index.device),
         )
-        if spans is not None:
-            tables = records_of(spans, "spans", 2)
-            require(len(tables) == len(layout), f"there are {len(tables)} spans, not {len(layout)}")
-            bags = bags_per_feature(len(tables), offsets.numel() - 1)
-            features = torch.tensor([(bags, *span) for span in tables], device="cpu")
-            unused = own.new_empty(1, dtype=torch.int64)
-            own, offsets = stacked_ids(features, own, offsets, FATAL, unused, rows)
-        slots = index.find(own.contiguous())
+        tables = None
+        if index.tables is not None:
+            bags = bags_per_feature(len(layout), offsets.numel() - 1)
+            records = [(bags, feature.table, 1) for feature in features_of(layout)]
+            features = torch.tensor(records, device="cpu")
+            tables = cache.ids_of(features, torch.zeros_like(own), offsets, -1)
+        slots = index.find_ids(tables, own.contiguous())
         placed = layout.cpu().numpy().copy()
         placed[:, _PLACE] = 0, *rows.shape
         factors = None if per_sample_weights is None else per_sample_weights.to(index.device)
         batch = slots, offsets, factors, pooling_mode, FATAL, slots, False
         output = lookup(rows, torch.from_numpy(placed), *batch, width, output_dtype)
     return output if output is NotImplemented else output.to(ids.device)
-
-
-def stacked_ids(
-    features: Tensor, indices: Tensor, offsets: Tensor, mode: int, warning: Tensor, owner: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Checked ids and repaired offsets. A fault is kept with `owner`, for a later call."""
-    faults.attach(faults.of(owner), warning)
-    heights = constant(indices.device, tuple(features[:, 2].tolist()))
-    indices, offsets = (x.clone(memory_format=torch.contiguous_format) for x in (indices, offsets))
-    mode = FATAL if mode == UNCHECKED else mode
-    torch.ops.fbgemm.bounds_check_indices.default(heights, indices, offsets, mode, warning)
-    return cache.ids_of(features, indices, offsets, -1), offsets

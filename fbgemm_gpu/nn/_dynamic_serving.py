@@ -24,7 +24,7 @@ from fbgemm_gpu._storage.keyed import KeyedSource
 from fbgemm_gpu._storage.mapped import MappedRows
 from fbgemm_gpu._storage.records import FirstValues, RecordLayout
 from fbgemm_gpu._storage.rowmap import chunks, direct_map_lookup
-from fbgemm_gpu._storage.stores import Ids
+from fbgemm_gpu._storage.stores import Ids, without_tables
 from fbgemm_gpu.nn import _followed
 from fbgemm_gpu.nn._dynamic_bags import bags_of, flat_ids, one_bag, pooling_named
 from fbgemm_gpu.ops._atomic import at_once
@@ -79,8 +79,8 @@ class DeltaStream:
         return data
 
     def _part(self, table: int, ids: Ids) -> TableDelta:
-        first, last, shift, dim = self._tables.spans[table]
-        ids = ids[np.searchsorted(ids, first) : np.searchsorted(ids, last, "right")]
+        span = self._tables.spans[table]
+        ids, dim = span.share_of(ids), span.dim
         layout, found, count = unpadded(self._format, dim), np.zeros(len(ids), bool), 0
         rows = torch.empty(len(ids), layout.stride, dtype=torch.uint8, device="cpu")
         for part in chunks(len(ids), 4 * dim):
@@ -88,7 +88,7 @@ class DeltaStream:
             if len(weights):
                 rows[count : count + len(weights)] = quantized(weights, self._format)
             count += len(weights)
-        named = torch.from_numpy(ids + shift)
+        named = torch.from_numpy(without_tables(ids) + span.shift)
         return TableDelta(layout, named[found], named[~found], rows[:count])
 
 
@@ -118,7 +118,7 @@ class _ServedTable(saving.KeyedModule):
         batch = ids, offsets, factors, self._pooling, self.embedding_dim, 0
         if not torch.jit.is_scripting():  # noqa: SIM102  # TorchScript must not see the rest
             if not torch.compiler.is_compiling():
-                return direct_map_lookup(self._map, self._layout, *batch, None)
+                return direct_map_lookup(self._map, self._layout, *batch)
         return torch.ops.fbgemm._rowmap_lookup(self._map, self._layout, *batch)
 
     @property

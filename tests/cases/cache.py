@@ -71,6 +71,18 @@ def _():
         yield Case(features, indices, torch.cat([offsets[:-1], torch.tensor([size])]).to(dtype), 77)
 
 
+@cases("_stacked_keys")
+def _():
+    for size, dtype in (20, torch.int32), (20000, torch.int64):
+        indices = torch.randint(-1, 10, (size,), dtype=dtype)
+        offsets = torch.cat([torch.randint(size, (5,)).sort().values, torch.tensor([size])])
+        for rows in 9, -1:
+            features = torch.tensor([[2, 0, rows, 0], [0, 9, 4, 1], [3, 2**63 - 5, rows, 2]])
+            yield Case(features, indices, offsets)
+        yield Case(features, indices, offsets.flip(0))
+        yield Case(features, indices, offsets // 2)
+
+
 def _targets_are_apart(target, source, spans):
     starts, _, sizes = spans[spans[:, 0].argsort()].unbind(1)
     return bool((starts.diff() >= sizes[:-1]).all())

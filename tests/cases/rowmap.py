@@ -13,11 +13,18 @@ def any_ids(count):
     return torch.cat([extremes, torch.randint(-(2**63), 2**63 - 1, (count,))])[:count]
 
 
-def used_map(count, sizes=(8, 3), spare_slots=0):
+# The type of a shared map's tables, and some that it has. The last two have one tag.
+SHARED = (torch.int8, [0, 1, 126]), (torch.int16, [32766, 1, 129])
+
+
+def used_map(count, sizes=(8, 3), spare_slots=0, shared=None):
     """A map that has had rows removed, and the ids that it has held."""
     map = [torch.zeros(4).long(), torch.zeros(1, 16).int(), torch.tensor([[0, -(2**63)]])]
     map += [torch.zeros(1, size, dtype=torch.uint8) for size in sizes]
     ids, records = any_ids(count), torch.randint(60, (count, sum(sizes)), dtype=torch.uint8)
+    if shared:
+        map.append(torch.zeros(1, 1, dtype=shared[0]))
+        ids = torch.cartesian_prod(ids, torch.tensor(shared[1]))[:count].flip(1)
     write(map, ids, torch.tensor([7]), records, NONE, False, 0)
     write(map, NONE, NONE, records[:0], ids[4::3], False, spare_slots)
     return map, ids
@@ -33,7 +40,8 @@ def case(map, *others, terms=0):
 
 
 def some_of(ids, count):
-    return torch.cat([ids, any_ids(9)])[torch.randint(len(ids) + 9, (count,))]
+    others = any_ids(9) if ids.dim() == 1 else torch.stack([torch.arange(9), any_ids(9)], 1)
+    return torch.cat([ids, others])[torch.randint(len(ids) + 9, (count,))]
 
 
 @cases("_rowmap_find")
@@ -43,6 +51,11 @@ def _():
         for time, counts in (-1, False), (2**32 - 1, False), (7, True):
             yield case(map, some_of(ids, count), time, counts)
     yield case(map, torch.tensor([0, -1, 5], dtype=torch.int32), 0, True)
+    for shared in SHARED:
+        for rows, count in (8, 30), (900, 7000):
+            map, ids = used_map(rows, shared=shared)
+            strays = torch.tensor([[-1, 0], [127, 0], [256, 0], [2**16, 0], [2**16 + 1, 0]])
+            yield case(map, torch.cat([some_of(ids, count), strays]), 7, True)
 
 
 @cases("_rowmap_read")
@@ -50,6 +63,8 @@ def _():
     for rows, count, size in (30, 20, 11), (0, 3, 0), (5, 0, 8), (900, 7000, 9):
         map, ids = used_map(rows)
         yield case(map, some_of(ids, count), size)
+    map, ids = used_map(30, shared=SHARED[0])
+    yield case(map, some_of(ids, 20), 11)
 
 
 @cases("_rowmap_write")
@@ -60,6 +75,10 @@ def _():
         records = torch.randint(256, (count, size), dtype=torch.uint8)
         usage = torch.randint(2**62, (1 if clears else count,))
         yield case(map, some_of(ids, count), usage, records, some_of(ids, 7), bool(clears), 2)
+    for shared in SHARED:
+        map, ids = used_map(40, spare_slots=3, shared=shared)
+        records = torch.randint(256, (6, 11), dtype=torch.uint8)
+        yield case(map, some_of(ids, 6), torch.arange(6), records, some_of(ids, 7), False, 2)
 
 
 @cases("_rowmap_lookup")
@@ -71,14 +90,13 @@ def _():
     yield case(map, layout, some_of(ids, 12), offsets, torch.rand(12), 1, 8, 1, terms=5)
     yield case(map, layout, some_of(ids, 12), offsets, None, 2, 4, 0)
     yield case(map, layout, NONE, offsets * 0, None, 0, 8, 5)
-    spans = torch.tensor([[int(ids[0]), 1], [int(ids[1]), 1]])
-    yield case(map, layout, torch.randint(-1, 1, (12,)), offsets, None, 0, 8, 0, spans, terms=5)
-    map, records = used_map(50, (16,))[0], torch.randint(60, (5000, 16), dtype=torch.uint8)
-    write(map, torch.arange(5000) * 2, torch.tensor([7]), records, NONE, False, 0)
-    spans = torch.tensor([[7000, 3000], [0, 7000]])
-    for dtype, count in (torch.int32, 12), (torch.int64, 6000):
-        rows = torch.randint(-1, 3000, (count,), dtype=dtype)
-        yield case(map, layout, rows, offsets * (count // 12), None, 0, 8, 0, spans, terms=count)
+    for shared, count in zip(SHARED, (12, 6000), strict=True):
+        map, ids = used_map(50, (16,), shared=shared)
+        tables = zip(features, shared[1][1:], strict=True)
+        layout = as_layout([feature._replace(table=table) for feature, table in tables])
+        batch = some_of(ids, count)[:, 1].clone(), offsets * (count // 12), None
+        yield case(map, layout, *batch, 0, 8, 0, terms=count)
+        yield case(map, layout, batch[0].int(), *batch[1:], 2, 4, 0)
 
 
 @cases("_rowmap_top_k")

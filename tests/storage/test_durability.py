@@ -151,8 +151,8 @@ def test_other_tables_or_a_newer_format(tmp_path, plain):
         stored(SHAPES, tmp_path)
     assert files_of(tmp_path) == before
     head = next(tmp_path.rglob("store.json"))
-    head.write_text(json.dumps({"format": 2}))
-    with pytest.raises(RuntimeError, match="has format 2"):
+    head.write_text(json.dumps({"format": 3}))
+    with pytest.raises(RuntimeError, match="has format 3"):
         opened(tmp_path)
 
 

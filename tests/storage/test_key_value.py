@@ -207,7 +207,7 @@ def test_checkpoint_through_staged_tensors(tmp_path, clock, name):
     for table, weights in enumerate(saved[0]):
         target.set_local_weight_counts_for_table(table, len(weights))
     target.enable_load_state_dict_mode()
-    with pytest.raises(RuntimeError, match=r"loaded ids\[0\] is -1"):
+    with pytest.raises(RuntimeError, match="has not filled in all ids of table 0"):
         target.apply_state_dict()
     staged = target.split_embedding_weights(), target.split_optimizer_states()
     leaves = map(torch.utils._pytree.tree_leaves, (staged, saved))
@@ -272,8 +272,8 @@ def test_cache_of_other_embeddings(tmp_path, backend):
     module.direct_write_embedding(*batch, rows)
     assert_equal(module(*batch)[0], rows.flatten()[:12])
     assert_equal(contents(module)[0], [rows[:1], rows[1:, :4]])
-    with pytest.raises(RuntimeError, match=r"indices\[1\] is 40"):
-        module.direct_write_embedding(torch.tensor([4, 40]), batch[1], rows)
+    with pytest.raises(RuntimeError, match=r"offsets\[2\] is 3"):
+        module.direct_write_embedding(torch.tensor([4, 40]), torch.tensor([0, 1, 3]), rows)
     assert rows_of(module) == [[3], [9]]
 
 

@@ -153,7 +153,7 @@ def test_rows_past_the_buckets_come_back_or_are_refused(tmp_path):
     save_key_value_tables(saved, tmp_path)
     load_key_value_tables(same, tmp_path)
     assert same.split_embedding_weights()[1][0].tolist() == [[1], [45]]
-    with pytest.raises(RuntimeError, match="ids past its buckets"):
+    with pytest.raises(RuntimeError, match="ids outside its buckets"):
         load_key_value_tables(other, tmp_path)
 
 

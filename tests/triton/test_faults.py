@@ -50,7 +50,7 @@ def test_bad_offsets_train_no_row(gpu):
 
 
 UNPRUNED = {"index_remapping": [torch.arange(rows, dtype=torch.int32) for rows, _ in SHAPES]}
-SERVERS = [{}, UNPRUNED, {"location": CACHED, "cache_sets": 1}, {"kind": KVEmbeddingInference}]
+SERVERS = [{}, UNPRUNED, {"location": CACHED, "cache_sets": 1}]
 
 
 @pytest.mark.parametrize("options", SERVERS)
@@ -65,6 +65,16 @@ def test_served_tables(gpu, options, saves):
     with pytest.raises(RuntimeError, match=r"indices\[3\] was 9, but table 1 has 9 rows"):
         module.state_dict() if saves else module(*good)
     assert bad[0][3] == 9
+
+
+def test_a_key_value_table_hears_only_of_bad_offsets(gpu):
+    module = gpu_server(kind=KVEmbeddingInference)
+    indices, offsets = (x.int() for x in batch_of(1, 2, 3, 9))
+    module(indices, offsets), module.state_dict()
+    with without_waiting():
+        module(indices, offsets.flip(0))
+    with pytest.raises(RuntimeError, match=r"offsets\[\d\] was"):
+        module.state_dict()
 
 
 @pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])

@@ -21,17 +21,19 @@ def contents(map, ids):
     return *map.listed(), map.holes(), map.tensors[0], map.find(ids)[0], *map.read(ids, 7)
 
 
-def test_random_changes_give_the_slots_of_the_cpu(gpu):
+@pytest.mark.parametrize("tables", [0, 130])
+def test_random_changes_give_the_slots_of_the_cpu(gpu, tables):
     draw, known = random.Random(0), torch.randint(-(2**62), 2**62, (90,))
-    theirs, ours = RowMap(empty_map([4, 3])), RowMap(moved_map(empty_map([4, 3]), gpu))
+    known = torch.cartesian_prod(torch.tensor([0, 1, 129]), known[:30]) if tables else known
+    theirs, ours = (RowMap(moved_map(empty_map([4, 3], tables), side)) for side in (CPU, gpu))
     for number in range(14):
         ids, removed = (known[torch.randint(90, (draw.choice([0, 1, 9, 60]),))] for _ in "ab")
         records = torch.randint(256, (len(ids), draw.randint(0, 7)), dtype=torch.uint8)
-        usage = torch.randint(2**31, ids.shape)
+        usage = torch.randint(2**31, (len(ids),))
         for map, side in (theirs, CPU), (ours, draw.choice([CPU, gpu])):
             change = (x.to(side) for x in (ids, usage, records, removed))
             map.write(*change, clears=number == 9, spare_slots=number % 3)
-            map.find(known[:20].repeat(2).to(side), number, counts=number % 2 == 0)
+            map.find(torch.cat([known[:20]] * 2).to(side), number, counts=number % 2 == 0)
         expected = contents(theirs, known)
         # The CPU's kernels read the index that the GPU's have made.
         for map in ours, RowMap(moved_map(ours.tensors, CPU)):

@@ -123,7 +123,9 @@ def maps():
 
     ids, offsets, buckets = integers(8192), integers(2049), integers(99, 16).int()
     index = rowmap._Map([torch.zeros(4).long(), buckets, integers(900, 2)])
-    rowmap._move(buckets, ids, index.find(ids), True)
+    keys = index.keys(ids, "ids")
+    rowmap._move(buckets, keys, index.find(keys), True)
+    rowmap._Map([index.counts, buckets, index.headers, integers(900, 1).char()]).find(keys)
     index.holes(1, 9)
     with patch.object(unique, "int", lambda _: 9, create=True):
         unique.jagged_unique_indices(integers(5), integers(5), offsets, ids)

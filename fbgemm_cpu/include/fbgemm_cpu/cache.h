@@ -67,6 +67,18 @@ struct StackedFeature {
 bool stack_indices(std::span<const StackedFeature> features, Integers indices, Integers offsets,
                    int64_t placeholder, int64_t* ids);
 
+/// The same for a feature of a shared row map.
+struct KeyedFeature {
+  int64_t bags;      ///< Its number of bags.
+  int64_t first_id;  ///< What is added to its indices, modulo 2^64.
+  int64_t rows;      ///< The table's height, or -1 if it takes any index.
+  int64_t table;     ///< The table's number.
+};
+
+/// As stack_indices(), but writes pairs: the table and the id, or -1 twice.
+bool key_indices(std::span<const KeyedFeature> features, Integers indices, Integers offsets,
+                 int64_t* keys);
+
 /// Fills [ids, dim] with draws from [0, 1) that depend on seed, id and column alone.
 void draw_rows(std::span<const int64_t> ids, int64_t seed, int64_t dim, float* rows);
 

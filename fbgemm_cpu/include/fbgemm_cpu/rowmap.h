@@ -16,6 +16,8 @@ namespace fbgemm_cpu {
 /// Slot 0 holds zeros, and stands for every id that has no row. An empty map has counts of zero,
 /// one bucket of zeros, and that slot, whose usage is #kFree. Threads may call lookup(), read()
 /// and write() at once, and each sees all of a write or none of it.
+///
+/// Several tables may share a map. Every list of ids then has pairs: a table's number, and an id.
 class RowMap {
  public:
   /// Items of one size, end to end, in memory that can be exchanged for more.
@@ -58,14 +60,9 @@ class RowMap {
     int64_t spare_slots = 0;                ///< The room to leave past Counts::last_slot.
   };
 
-  /// The ids of one table, among those of several.
-  struct Span {
-    int64_t first_id;  ///< The id of its row 0.
-    int64_t rows;      ///< Its height.
-  };
-
   /// `arrays` are the index, the headers, and then any planes, each with an item for each slot.
-  RowMap(Counts& counts, std::span<Array* const> arrays);
+  /// In a shared map, `tables` has each slot's table: in 1 byte up to 126, or in 2 up to 32766.
+  RowMap(Counts& counts, std::span<Array* const> arrays, Array* tables = nullptr);
 
   /// Writes the slot of each id, and returns how many are 0. No write() may run meanwhile.
   ///
@@ -83,18 +80,20 @@ class RowMap {
   void write(const Change& change);
 
   /// As fbgemm_cpu::lookup(), in the first plane, with ids for indices. Of each feature it reads
-  /// only the dimension and the format. With a span for each feature, its indices count from that
-  /// span's first id: -1 then stands for no row, and any other outside the span throws.
-  void lookup(const Batch& batch, FloatArray output, std::span<const Span> spans = {}) const;
+  /// only the dimension, the format and, in a shared map, the table: so these ids are no pairs.
+  void lookup(const Batch& batch, FloatArray output) const;
 
   /// As fbgemm_cpu::top_k(), in the same way, among the ids that have a row. `k` may exceed them.
+  /// The map must not be shared.
   void top_k(Feature table, const Search& search, float* scores, int64_t* ids) const;
 
  private:
   void require_record_bytes(int64_t given) const;
+  int64_t count_of(int64_t numbers) const;
 
   Counts& counts_;
   std::span<Array* const> arrays_;
+  Array* tables_;
 };
 
 /// Copies `from` to the start of `to`, and zeroes the rest. The pages of `from` are handed back to

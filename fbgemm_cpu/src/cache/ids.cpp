@@ -30,13 +30,29 @@ bool stack(StackedFeature feature, const Index* indices, int64_t count, int64_t 
   return !faults;
 }
 
-}  // namespace
+template <class Index>
+bool pair(KeyedFeature feature, const Index* indices, int64_t count, int64_t* keys) {
+  const uint64_t first = feature.first_id, rows = feature.rows, is_bounded = feature.rows >= 0;
+  uint64_t faults = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    const uint64_t index = int64_t{indices[i]};
+    const uint64_t fault = -((((rows - 1 - index) | index) >> 63) & is_bounded);
+    keys[2 * i] = feature.table | fault;
+    keys[2 * i + 1] = (first + index) | fault;
+    faults |= fault;
+  }
+  return !faults;
+}
 
-bool stack_indices(std::span<const StackedFeature> features, Integers indices, Integers offsets,
-                   int64_t placeholder, int64_t* ids) {
+// write(feature, indices, count, ids) writes `kWidth` numbers for each. Only pairs may be
+// unbounded.
+template <int64_t kWidth, class Feature, class Write>
+bool by_feature(std::span<const Feature> features, Integers indices, Integers offsets, int64_t* ids,
+                Write write) {
   std::vector<int64_t> bounds{0};
-  for (const StackedFeature& feature : features) {
-    require(feature.rows >= 0 && feature.bags >= 0 && feature.bags < offsets.size - bounds.back(),
+  for (const Feature& feature : features) {
+    require(feature.rows >= 1 - kWidth && feature.bags >= 0 &&
+                feature.bags < offsets.size - bounds.back(),
             "a feature has ", feature.rows, " rows and ", feature.bags, " bags from bag ",
             bounds.back(), ", but offsets has ", offsets.size, " entries");
     bounds.push_back(bounds.back() + feature.bags);
@@ -44,24 +60,39 @@ bool stack_indices(std::span<const StackedFeature> features, Integers indices, I
   const int64_t bags = bounds.back();
   require(bags + 1 == offsets.size, "offsets has ", offsets.size, " entries, not ", bags + 1);
   if (!offsets.visit([&](auto* typed) { return rise_within(typed, bags, indices.size); })) {
-    std::fill_n(ids, indices.size, -1);
+    std::fill_n(ids, kWidth * indices.size, -1);
     return false;
   }
   for (int64_t& bound : bounds) bound = offsets[bound];
-  std::fill(ids, ids + bounds.front(), -1);
-  std::fill(ids + bounds.back(), ids + indices.size, -1);
+  std::fill(ids, ids + kWidth * bounds.front(), -1);
+  std::fill(ids + kWidth * bounds.back(), ids + kWidth * indices.size, -1);
   std::atomic<bool> is_sound = bounds.back() == indices.size;
-  parallel_ranges(indices.size, 16, [&](int64_t begin, int64_t end) {
+  parallel_ranges(indices.size, 16 * kWidth, [&](int64_t begin, int64_t end) {
     size_t f = std::ranges::upper_bound(bounds.begin() + 1, bounds.end(), begin) - bounds.begin();
     for (; f < bounds.size() && bounds[f - 1] < end; ++f) {
       const int64_t first = std::max(begin, bounds[f - 1]), last = std::min(end, bounds[f]);
       const auto run = [&](auto* typed) {
-        return stack(features[f - 1], typed + first, last - first, placeholder, ids + first);
+        return write(features[f - 1], typed + first, last - first, ids + kWidth * first);
       };
       if (!indices.visit(run)) is_sound = false;
     }
   });
   return is_sound;
+}
+
+}  // namespace
+
+bool stack_indices(std::span<const StackedFeature> features, Integers indices, Integers offsets,
+                   int64_t placeholder, int64_t* ids) {
+  return by_feature<1>(features, indices, offsets, ids,
+                       [=](auto feature, auto* typed, int64_t count, int64_t* own) {
+                         return stack(feature, typed, count, placeholder, own);
+                       });
+}
+
+bool key_indices(std::span<const KeyedFeature> features, Integers indices, Integers offsets,
+                 int64_t* keys) {
+  return by_feature<2>(features, indices, offsets, keys, [](auto... all) { return pair(all...); });
 }
 
 void draw_rows(std::span<const int64_t> ids, int64_t seed, int64_t dim, float* rows) {

@@ -124,7 +124,8 @@ void top_k(std::span<const uint8_t> weights, const Feature& table, const Search&
 
 void RowMap::top_k(Feature table, const Search& search, float* scores, int64_t* ids) const {
   const TableLock lock(&counts_, TableLock::reader);
-  const RowIndex index = index_of(arrays_);
+  const RowIndex index = index_of(arrays_, nullptr);
+  require(!tables_, "a map of several tables cannot be searched");
   require(arrays_.size() > 2, "the map has no plane of rows");
   require_not_negative(search.k, "k");
   table.offset = 0;

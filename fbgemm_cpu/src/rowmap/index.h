@@ -3,6 +3,7 @@
 // Scripted modules store it as it is, so neither the hash nor the layout may change.
 #pragma once
 
+#include <algorithm>
 #include <bit>
 #include <cstdint>
 #include <utility>
@@ -38,13 +39,20 @@ struct Bucket {
 };
 static_assert(sizeof(Bucket) == RowMap::kBucketBytes);
 
-// The high half picks a bucket, and the low byte is the tag, which is never 0.
-[[gnu::always_inline]] inline uint64_t hash_of_id(uint64_t id) {
-  id = (id ^ id >> 32) * 0x9e3779b97f4a7c15;
-  id = (id ^ id >> 32) * 0xd6e8feb86659fd93;
-  const uint64_t tag = id >> 24 & 255;
-  return (id & ~uint64_t{255}) | (tag ? tag : 1);
-}
+struct Key {
+  // The high half picks a bucket, and the low byte is the tag, which is never 0. An id has another
+  // tag in each of the tables from -1 to 126, so among those a tag and an id name the table too.
+  [[gnu::always_inline]] uint64_t hash() const {
+    uint64_t bits = id;
+    bits = (bits ^ bits >> 32) * 0x9e3779b97f4a7c15;
+    bits = (bits ^ bits >> 32) * 0xd6e8feb86659fd93;
+    const uint64_t tag = std::max<uint64_t>(bits >> 24 & 255, 1) + (table & 127);
+    return ((bits + table * 0x9e3779b97f4a7c15) & ~uint64_t{255}) | uint8_t(tag + (tag >> 8));
+  }
+
+  int64_t id;
+  int16_t table;  // -1 for one that the map cannot have
+};
 
 // Whatever the arrays hold, it stays within them, and ends.
 struct RowIndex {
@@ -55,20 +63,30 @@ struct RowIndex {
     return bucket + 1 < bucket_count ? bucket + 1 : 0;
   }
 
+  [[gnu::always_inline]] int16_t table_at(uint32_t slot) const {
+    if (table_bytes == 2) return reinterpret_cast<const int16_t*>(tables)[slot];
+    return table_bytes ? tables[slot] : 0;
+  }
+  [[gnu::always_inline]] int16_t table_named(int64_t number) const {
+    return uint64_t(number) < (table_bytes == 2 ? INT16_MAX : INT8_MAX) ? number : -1;
+  }
+
   struct Place {
     uint64_t bucket;
     int way;
     uint32_t slot;  // 0 if the id has no row
   };
 
-  [[gnu::always_inline]] Place place_of(int64_t id, uint64_t hash) const {
+  [[gnu::always_inline]] Place place_of(Key key, uint64_t hash) const {
     uint64_t at = home_of(hash);
     for (uint64_t left = bucket_count; left > 0; --left, at = after(at)) {
       const Bucket& bucket = buckets[at];
       for (uint32_t ways = bucket.ways_with(hash); ways; ways &= ways - 1) {
         const int way = std::countr_zero(ways);
         const uint32_t slot = bucket.slots[way];
-        if (slot < capacity && headers[slot].id == id) return {at, way, slot};
+        if (slot < capacity && headers[slot].id == key.id && table_at(slot) == key.table) {
+          return {at, way, slot};
+        }
       }
       if (!bucket.passed) break;
     }
@@ -79,6 +97,8 @@ struct RowIndex {
   uint64_t bucket_count;
   RowMap::Header* headers;
   uint64_t capacity;  // the slots that every array has
+  uint8_t* tables;
+  int table_bytes;  // 0 unless the map is shared
 };
 
 // The hardware follows a longer item by itself.
@@ -87,13 +107,13 @@ struct RowIndex {
 }
 
 // Checks the arrays' sizes.
-RowIndex index_of(std::span<RowMap::Array* const> arrays);
+RowIndex index_of(std::span<RowMap::Array* const> arrays, const RowMap::Array* tables);
 
 // The most ids of one call below: their lists stay in L1, and their headers in L2.
 constexpr int64_t kFindBlock = 2048;
 
-// Writes the slots of `count` ids, and returns how many are 0.
-FBGEMM_PER_ISA(int64_t find_slots(const RowIndex& index, const int64_t* ids, int64_t count,
-                                  int32_t* slots));
+// Writes the slots of `count` ids, and returns how many are 0. Only a shared map reads `tables`.
+FBGEMM_PER_ISA(int64_t find_slots(const RowIndex& index, const int64_t* ids, const int16_t* tables,
+                                  int64_t count, int32_t* slots));
 
 }  // namespace fbgemm_cpu

@@ -24,78 +24,71 @@ struct Blocks {
   int64_t size, count;
 };
 
+struct Room {
+  int64_t ids[kFindBlock];
+  int16_t tables[kFindBlock];
+};
+
 // Calls body(block, first, count) as each block of ids gets its slots. Returns how many are 0.
-// ids_of(first, count, room) gives a block's ids, which it may write to that room.
-template <class IdsOf, class Body>
-int64_t find_in_blocks(const RowIndex& index, int64_t total, const IdsOf& ids_of, int32_t* slots,
+// keys_of(first, count, room) writes a block's tables, and gives its ids.
+template <class KeysOf, class Body>
+int64_t find_in_blocks(const RowIndex& index, int64_t total, const KeysOf& keys_of, int32_t* slots,
                        const Body& body) {
   const auto find = FBGEMM_DISPATCH_FOR(total, find_slots);
   const Blocks blocks(total);
   std::atomic<int64_t> absent = 0;
   parallel_tasks(blocks.count, blocks.threads, [&](int64_t block) {
     const int64_t first = block * blocks.size, count = std::min(blocks.size, total - first);
-    const Scratch<int64_t> room(count);
-    const int64_t more = find(index, ids_of(first, count, room.data()), count, slots + first);
+    const Scratch<Room> scratch(1);
+    Room& room = scratch[0];
+    const int64_t more =
+        find(index, keys_of(first, count, room), room.tables, count, slots + first);
     if (more) absent += more;
     body(block, first, count);
   });
   return absent;
 }
 
+const int64_t* widened(Integers ids, int64_t first, int64_t count, Room& room) {
+  if (ids.is_64_bit) return static_cast<const int64_t*>(ids.data) + first;
+  std::copy_n(static_cast<const int32_t*>(ids.data) + first, count, room.ids);
+  return room.ids;
+}
+
 template <class Body>
 int64_t find_in_blocks(const RowIndex& index, Integers ids, int32_t* slots, const Body& body) {
-  const auto widened = [&](int64_t first, int64_t count, int64_t* room) -> const int64_t* {
-    if (ids.is_64_bit) return static_cast<const int64_t*>(ids.data) + first;
-    std::copy_n(static_cast<const int32_t*>(ids.data) + first, count, room);
-    return room;
+  const auto keys_of = [&](int64_t first, int64_t count, Room& room) -> const int64_t* {
+    if (!index.table_bytes) return widened(ids, first, count, room);
+    ids.visit([&, own = index](auto* pairs) {
+      for (int64_t i = 0; i < count; ++i) {
+        room.tables[i] = own.table_named(pairs[2 * (first + i)]);
+        room.ids[i] = pairs[2 * (first + i) + 1];
+      }
+    });
+    return room.ids;
   };
-  return find_in_blocks(index, ids.size, widened, slots, body);
+  return find_in_blocks(index, index.table_bytes ? ids.size / 2 : ids.size, keys_of, slots, body);
 }
 
-// Returns false if an index is outside [-1, rows). With no comparison, it vectorizes on any CPU.
-template <class Index>
-bool stack(RowMap::Span span, const Index* indices, int64_t count, int64_t* ids) {
-  uint64_t signs = 0;
-  for (int64_t i = 0; i < count; ++i) {
-    const uint64_t index = int64_t{indices[i]};
-    ids[i] = (span.first_id + index) | -(index >> 63);
-    signs |= (span.rows - 1 - index) | (index + 1);
-  }
-  return !(signs >> 63);
-}
-
-// Bad offsets only give other ids here, and the lookup then refuses them.
-void find_stacked(const RowIndex& index, const Batch& batch, std::span<const RowMap::Span> spans,
-                  int32_t* slots) {
-  const int64_t features = std::ssize(spans), total = batch.indices.size;
-  require(spans.size() == batch.features.size(), "there are ", features, " spans for ",
-          batch.features.size(), " features");
+// Bad offsets only give other tables here, and the lookup then refuses them.
+void find_batch(const RowIndex& index, const Batch& batch, int32_t* slots) {
+  const int64_t features = std::ssize(batch.features), total = batch.indices.size;
+  require(features > 0, "there are no features");
   require(batch.offsets.size > 0, "offsets is empty");
   const Scratch<int64_t> ends(features);
   for (int64_t f = 0, end = 0; f < features; ++f) {
-    require(spans[f].rows >= 0, "a span has ", spans[f].rows, " rows");
     end = std::clamp(batch.offsets[(batch.offsets.size - 1) / features * (f + 1)], end, total);
     ends[f] = f + 1 < features ? end : total;
   }
-  std::atomic<bool> has_strays = false;
-  const auto stacked = [&](int64_t first, int64_t count, int64_t* room) {
+  const auto keys_of = [&](int64_t first, int64_t count, Room& room) {
     int64_t f = std::upper_bound(&ends[0], &ends[features - 1], first) - &ends[0];
-    for (int64_t at = first; at < first + count; at = ends[f++]) {
-      const int64_t size = std::min(ends[f], first + count) - at;
-      const auto run = [&](auto* typed) {
-        return stack(spans[f], typed + at, size, room + (at - first));
-      };
-      if (!batch.indices.visit(run)) has_strays = true;
+    for (int64_t at = first; index.table_bytes && at < first + count; at = ends[f++]) {
+      std::fill(room.tables + (at - first), room.tables + std::min(ends[f] - first, count),
+                index.table_named(batch.features[f].table));
     }
-    return room;
+    return widened(batch.indices, first, count, room);
   };
-  find_in_blocks(index, total, stacked, slots, [](auto...) {});
-  for (int64_t i = 0, f = 0; has_strays && i < total; ++i) {
-    while (i >= ends[f]) ++f;
-    require(batch.indices[i] >= -1 && batch.indices[i] < spans[f].rows, "indices[", i, "] is ",
-            batch.indices[i], ", but table ", batch.features[f].table, " has ", spans[f].rows,
-            " rows");
-  }
+  find_in_blocks(index, total, keys_of, slots, [](auto...) {});
 }
 
 std::atomic_ref<int64_t> usage_in(const RowIndex& index, int32_t slot) {
@@ -121,7 +114,7 @@ int64_t change_usage(const RowIndex& index, const int32_t* slots, int64_t count,
 
 }  // namespace
 
-RowIndex index_of(std::span<RowMap::Array* const> arrays) {
+RowIndex index_of(std::span<RowMap::Array* const> arrays, const RowMap::Array* tables) {
   require(arrays.size() >= 2, "a map has an index and headers, but this has ", arrays.size(),
           " arrays");
   require(arrays[0]->item_bytes() == sizeof(Bucket) &&
@@ -133,13 +126,25 @@ RowIndex index_of(std::span<RowMap::Array* const> arrays) {
             "an array of the map is empty");
     return std::min<uint64_t>(array->bytes().size() / array->item_bytes(), INT32_MAX);
   };
-  uint64_t capacity = INT32_MAX;
+  const int64_t table_bytes = tables ? tables->item_bytes() : 0;
+  require(table_bytes <= 2, "a table's number has 1 or 2 bytes, not ", table_bytes);
+  uint64_t capacity = tables ? items(tables) : INT32_MAX;
   for (const RowMap::Array* array : arrays.subspan(1)) capacity = std::min(capacity, items(array));
-  return {reinterpret_cast<Bucket*>(arrays[0]->bytes().data()), items(arrays[0]),
-          reinterpret_cast<RowMap::Header*>(arrays[1]->bytes().data()), capacity};
+  return {reinterpret_cast<Bucket*>(arrays[0]->bytes().data()),
+          items(arrays[0]),
+          reinterpret_cast<RowMap::Header*>(arrays[1]->bytes().data()),
+          capacity,
+          tables ? tables->bytes().data() : nullptr,
+          int(table_bytes)};
 }
 
-RowMap::RowMap(Counts& counts, std::span<Array* const> arrays) : counts_(counts), arrays_(arrays) {}
+RowMap::RowMap(Counts& counts, std::span<Array* const> arrays, Array* tables)
+    : counts_(counts), arrays_(arrays), tables_(tables) {}
+
+int64_t RowMap::count_of(int64_t numbers) const {
+  require(!tables_ || numbers % 2 == 0, "a shared map takes pairs, not ", numbers, " numbers");
+  return tables_ ? numbers / 2 : numbers;
+}
 
 void RowMap::require_record_bytes(int64_t given) const {
   int64_t bytes = 0;
@@ -151,10 +156,11 @@ void RowMap::require_record_bytes(int64_t given) const {
 int64_t RowMap::find(Integers ids, int32_t* slots, int64_t time, bool counts) const {
   require(time >= -1 && time <= UINT32_MAX, "time is ", time, ", outside [-1, 2^32)");
   require(time >= 0 || !counts, "rows are counted only with a time");
-  const RowIndex index = index_of(arrays_);
+  const RowIndex index = index_of(arrays_, tables_);
+  const int64_t total = count_of(ids.size);
   if (time < 0) return find_in_blocks(index, ids, slots, [](auto...) {});
   const TableLock lock(&counts_, TableLock::writer);  // a fork waits for it
-  const Scratch<int32_t> due(ids.size);
+  const Scratch<int32_t> due(total);
   if (!counts) {
     return find_in_blocks(index, ids, slots, [&](int64_t, int64_t first, int64_t count) {
       change_usage(
@@ -165,7 +171,7 @@ int64_t RowMap::find(Integers ids, int32_t* slots, int64_t time, bool counts) co
   }
 
   // The count's sign marks a row as counted, until all ids have been seen.
-  const Blocks blocks(ids.size);
+  const Blocks blocks(total);
   const Scratch<int64_t> listed(blocks.count);
   const auto counted = [=](int64_t usage) {
     const float uses = std::bit_cast<float>(uint32_t(usage >> 32) & INT32_MAX) + (usage >= 0);
@@ -194,8 +200,8 @@ void RowMap::list_absent(const int32_t* slots, std::span<int64_t> positions) {
 
 void RowMap::read(Integers ids, int64_t* usage, uint8_t* records, int64_t record_bytes) const {
   const TableLock lock(&counts_, TableLock::reader);
-  const RowIndex index = index_of(arrays_);
-  const Scratch<int32_t> slots(ids.size);
+  const RowIndex index = index_of(arrays_, tables_);
+  const Scratch<int32_t> slots(count_of(ids.size));
   require_record_bytes(record_bytes);
   find_in_blocks(index, ids, slots.data(), [&](int64_t, int64_t first, int64_t count) {
     const int64_t end = first + count;
@@ -214,9 +220,9 @@ void RowMap::read(Integers ids, int64_t* usage, uint8_t* records, int64_t record
   });
 }
 
-void RowMap::lookup(const Batch& batch, FloatArray output, std::span<const Span> spans) const {
+void RowMap::lookup(const Batch& batch, FloatArray output) const {
   const TableLock lock(&counts_, TableLock::reader);
-  const RowIndex index = index_of(arrays_);
+  const RowIndex index = index_of(arrays_, tables_);
   require(arrays_.size() > 2, "the map has no plane of rows");
   const Scratch<Feature> features(batch.features.size());
   for (size_t i = 0; i < batch.features.size(); ++i) {
@@ -226,11 +232,7 @@ void RowMap::lookup(const Batch& batch, FloatArray output, std::span<const Span>
     features[i].stride = arrays_[2]->item_bytes();
   }
   const Scratch<int32_t> slots(batch.indices.size);
-  if (spans.empty()) {
-    find_in_blocks(index, batch.indices, slots.data(), [](auto...) {});
-  } else {
-    find_stacked(index, batch, spans, slots.data());
-  }
+  find_batch(index, batch, slots.data());
   Batch located = batch;
   located.features = {features.data(), batch.features.size()};
   located.indices = {slots.data(), batch.indices.size, false};

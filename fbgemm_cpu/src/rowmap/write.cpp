@@ -13,6 +13,18 @@ namespace {
 
 constexpr size_t kWriteAhead = 16;
 
+// A list of ids, or for a shared map of pairs.
+struct Keys {
+  size_t size() const { return index.table_bytes ? numbers.size() / 2 : numbers.size(); }
+  Key operator[](size_t i) const {
+    if (!index.table_bytes) return {numbers[i], 0};
+    return {numbers[2 * i + 1], index.table_named(numbers[2 * i])};
+  }
+
+  const RowIndex& index;
+  std::span<const int64_t> numbers;
+};
+
 void enter(const RowIndex& index, uint64_t hash, uint32_t slot) {
   uint64_t at = index.home_of(hash);
   for (uint64_t left = index.bucket_count; left > 0; --left, at = index.after(at)) {
@@ -27,23 +39,25 @@ void enter(const RowIndex& index, uint64_t hash, uint32_t slot) {
   fail("the map is damaged: its index is full");
 }
 
-void prefetch_home(const RowIndex& index, int64_t id) {
+void prefetch_home(const RowIndex& index, Key key) {
   asm volatile("");  // GCC drops calls to a function that only prefetches
-  __builtin_prefetch(&index.buckets[index.home_of(hash_of_id(id))], 1);
+  __builtin_prefetch(&index.buckets[index.home_of(key.hash())], 1);
 }
 
 void rebuild(const RowIndex& index, int64_t last_slot) {
   std::fill_n(index.buckets, index.bucket_count, Bucket{});
+  const auto key_at = [&](int64_t slot) {
+    return Key{index.headers[slot].id, index.table_at(slot)};
+  };
   for (int64_t slot = 1; slot <= last_slot; ++slot) {
-    prefetch_home(index, index.headers[std::min<int64_t>(slot + 2 * kWriteAhead, last_slot)].id);
-    const RowMap::Header& header = index.headers[slot];
-    if (header.usage != RowMap::kFree) enter(index, hash_of_id(header.id), slot);
+    prefetch_home(index, key_at(std::min<int64_t>(slot + 2 * kWriteAhead, last_slot)));
+    if (index.headers[slot].usage != RowMap::kFree) enter(index, key_at(slot).hash(), slot);
   }
 }
 
 // Each array grows by half. Only the index is written all over, so only its spare room is resident.
-RowIndex reserve(std::span<RowMap::Array* const> arrays, const RowMap::Counts& counts, int64_t rows,
-                 int64_t spare_slots) {
+RowIndex reserve(std::span<RowMap::Array* const> arrays, RowMap::Array* tables,
+                 const RowMap::Counts& counts, int64_t rows, int64_t spare_slots) {
   require(rows < INT32_MAX && spare_slots < INT32_MAX - std::max(rows, counts.last_slot),
           "a map holds fewer than 2^31 - 1 rows, not ", rows, " and ", spare_slots, " spare ones");
   const auto ensure = [](RowMap::Array& array, int64_t needed) {
@@ -51,19 +65,19 @@ RowIndex reserve(std::span<RowMap::Array* const> arrays, const RowMap::Counts& c
     if (items < needed) array.grow(std::max(needed, items + items / 2));
     return items < needed;
   };
-  for (RowMap::Array* array : arrays.subspan(1)) {
-    ensure(*array, std::max(rows, counts.last_slot) + 1 + spare_slots);
-  }
+  const int64_t slots = std::max(rows, counts.last_slot) + 1 + spare_slots;
+  for (RowMap::Array* array : arrays.subspan(1)) ensure(*array, slots);
+  if (tables) ensure(*tables, slots);
   const bool has_grown = ensure(*arrays[0], divide_up(rows, Bucket::kMostRows));
-  const RowIndex index = index_of(arrays);
+  const RowIndex index = index_of(arrays, tables);
   if (has_grown) rebuild(index, counts.last_slot);
   return index;
 }
 
-void remove_rows(const RowIndex& index, RowMap::Counts& counts, std::span<const int64_t> ids) {
+void remove_rows(const RowIndex& index, RowMap::Counts& counts, Keys ids) {
   for (size_t i = 0; i < ids.size(); ++i) {
     prefetch_home(index, ids[std::min(i + kWriteAhead, ids.size() - 1)]);
-    const uint64_t hash = hash_of_id(ids[i]);
+    const uint64_t hash = ids[i].hash();
     const auto [bucket, way, slot] = index.place_of(ids[i], hash);
     if (slot == 0) continue;
     index.buckets[bucket].tags[way] = 0;
@@ -77,14 +91,16 @@ void remove_rows(const RowIndex& index, RowMap::Counts& counts, std::span<const 
   }
 }
 
-uint32_t slot_for(const RowIndex& index, RowMap::Counts& counts, int64_t id) {
-  const uint64_t hash = hash_of_id(id);
-  if (const uint32_t known = index.place_of(id, hash).slot) return known;
+uint32_t slot_for(const RowIndex& index, RowMap::Counts& counts, Key key) {
+  const uint64_t hash = key.hash();
+  if (const uint32_t known = index.place_of(key, hash).slot) return known;
   const uint64_t slot = counts.free_slot ? counts.free_slot : counts.last_slot + 1;
   require(slot < index.capacity, "the map is damaged: its next slot is ", slot);
   enter(index, hash, slot);
   counts.free_slot ? counts.free_slot = index.headers[slot].id : ++counts.last_slot;
-  index.headers[slot].id = id;
+  index.headers[slot].id = key.id;
+  if (index.table_bytes == 1) index.tables[slot] = key.table;
+  if (index.table_bytes == 2) reinterpret_cast<int16_t*>(index.tables)[slot] = key.table;
   ++counts.rows;
   return slot;
 }
@@ -108,8 +124,13 @@ void move_bytes(std::span<uint8_t> from, std::span<uint8_t> to) {
 
 void RowMap::write(const Change& change) {
   const TableLock lock(&counts_, TableLock::writer);
-  const auto ids = change.ids;
-  const int64_t capacity = index_of(arrays_).capacity;
+  RowIndex index = index_of(arrays_, tables_);
+  const Keys ids{index, change.ids};
+  const int64_t capacity = index.capacity, count = count_of(change.ids.size());
+  count_of(change.removed.size());
+  for (int64_t i = 0; tables_ && i < count; ++i) {
+    require(ids[i].table >= 0, "the map can have no table ", change.ids[2 * i]);
+  }
   require(0 <= counts_.rows && counts_.rows <= counts_.last_slot && counts_.last_slot < capacity &&
               counts_.removals >= 0 && counts_.removals < INT64_MAX / 2,
           "the map is damaged: it counts ", counts_.rows, " rows in ", counts_.last_slot,
@@ -121,15 +142,14 @@ void RowMap::write(const Change& change) {
   require(change.spare_slots >= 0, "spare_slots is ", change.spare_slots, ", below 0");
 
   const Scratch<int32_t> slots(ids.size() + kWriteAhead);
-  const int64_t rows = change.clears
-                           ? std::ssize(ids)
-                           : counts_.rows + find({ids.data(), std::ssize(ids)}, slots.data());
-  const RowIndex index = reserve(arrays_, counts_, rows, change.spare_slots);
+  const Integers named = {change.ids.data(), std::ssize(change.ids)};
+  const int64_t rows = change.clears ? count : counts_.rows + find(named, slots.data());
+  index = reserve(arrays_, tables_, counts_, rows, change.spare_slots);
   if (change.clears) {
     counts_ = {0, 0, 0, counts_.removals + 1};
     rebuild(index, 0);
   }
-  remove_rows(index, counts_, change.removed);
+  remove_rows(index, counts_, {index, change.removed});
   for (size_t i = 0; i < ids.size(); ++i) {
     prefetch_home(index, ids[std::min(i + kWriteAhead, ids.size() - 1)]);
     slots[i] = slot_for(index, counts_, ids[i]);

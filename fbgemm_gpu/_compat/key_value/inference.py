@@ -37,8 +37,8 @@ def _is_traced() -> bool:
 class KVEmbeddingInference(KeyValueRows):
     """Quantized tables in a row map, which cost only the rows written. Any other row is zero.
 
-    The arguments are those of `IntNBitTableBatchedEmbeddingBagsCodegen`. Threads may update and
-    evict while others look up, and a lookup sees all of an update or none.
+    The arguments are those of `IntNBitTableBatchedEmbeddingBagsCodegen`, but any int64 is an id.
+    Threads may update and evict while others look up, and a lookup sees all of an update or none.
     """
 
     def __init__(
@@ -108,70 +108,44 @@ class KVEmbeddingInference(KeyValueRows):
     def _forward_impl(
         self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None
     ) -> Tensor:
-        factors, device, mode = per_sample_weights, indices.device, self.bounds_check_mode_int
-        raises = mode in [0, 3] and self.output_dtype not in [2, 3]  # FATAL or NONE, and floats
-        if raises and (indices.is_cpu or self._map[2].is_cuda) and not _is_traced():
-            options = self.pooling_mode, self._width, self.output_dtype, self._spans
-            if torch.jit.is_scripting():
-                return torch.ops.fbgemm._rowmap_lookup(
-                    self._map, self._layout, indices, offsets, factors, *options
-                )
-            self._adopt_edits()
-            return direct_map_lookup(self._map, self._layout, indices, offsets, factors, *options)
+        factors, device = per_sample_weights, indices.device
         if not torch.jit.is_scripting():
             self._adopt_edits()
-        if self.weights_offsets.is_meta:
+        if indices.is_meta:
             rows = torch.empty([0], dtype=torch.uint8, device=device)
             return self._lookup(rows, self._layout, indices, offsets, factors, 3)
-        ids, offsets = self._ids_of(indices, offsets)
-        if self.output_dtype in [2, 3]:  # the base makes integer outputs, from a copy of the rows
-            rows = torch.ops.fbgemm._rowmap_read(self._map, ids, self._stride)[1].to(device)
-            layout, places = self._layout.clone(), torch.arange(ids.size(0), device=device)
-            layout[:, 2], layout[:, 4] = ids.size(0), self._stride  # rows and stride
-            return self._lookup(rows.view(-1), layout, places, offsets.to(device), factors, 3)
-        factors = None if factors is None else factors.to(ids.device)
-        output = torch.ops.fbgemm._rowmap_lookup(
-            self._map,
-            self._layout,
-            ids,
-            offsets,
-            factors,
-            self.pooling_mode,
-            self._width,
-            self.output_dtype,
-        )
-        return output if indices.is_cpu else output.to(device)
+        if self.bounds_check_mode_int not in [0, 3, 6]:  # FATAL and NONE leave it to the lookup
+            offsets = self._repaired(offsets, indices)
+        if self.output_dtype in [2, 3]:
+            return self._as_integers(indices, offsets, factors)
+        batch = indices, offsets, factors, self.pooling_mode, self._width, self.output_dtype
+        if not torch.jit.is_scripting():  # noqa: SIM102  # TorchScript must not see the rest
+            if not _is_traced():
+                return direct_map_lookup(self._map, self._layout, *batch)
+        return torch.ops.fbgemm._rowmap_lookup(self._map, self._layout, *batch)
 
-    def _ids_of(self, indices: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
-        """The ids, and the offsets as repaired."""
-        bags = (offsets.numel() - 1) // self._spans.size(0)
-        features = torch.nn.functional.pad(self._spans, [1, 0])
-        features.select(1, 0).fill_(bags)
-        mode = self.bounds_check_mode_int
-        if indices.is_cpu and mode not in [1, 5] and not _is_traced():  # WARNING keeps a count
-            ids, is_sound = torch.ops.fbgemm._stacked_ids(features, indices, offsets, -1)
-            if bool(is_sound):
-                return ids, offsets
-        if not torch.jit.is_scripting():  # noqa: SIM102  # TorchScript skips only such a block
-            if indices.is_cuda and self._map[2].is_cuda and not _is_traced():
-                return self._ids_on_gpu(features, indices, offsets)
-        # The check repairs in place, and the caller's tensors are not ours to change.
-        indices, offsets, heights = (
-            indices.clone(),
+    def _repaired(self, offsets: Tensor, indices: Tensor) -> Tensor:
+        """A copy. Any index is an id, so none needs a repair."""
+        offsets, heights = (
             offsets.clone(),
-            features[:, 2].to(indices.device),
+            indices.new_ones([self._layout.size(0)], dtype=torch.int64),
         )
+        mode, warning = self.bounds_check_mode_int, self.bounds_check_warning
         torch.ops.fbgemm.bounds_check_indices(
-            heights, indices, offsets, 0 if mode == 3 else mode, self.bounds_check_warning
-        )  # NONE raises, as FATAL does
-        offsets = offsets.cpu()
-        return torch.ops.fbgemm._stacked_ids(features, indices.cpu(), offsets, -1)[0], offsets
+            heights, torch.zeros_like(indices), offsets, mode, warning
+        )
+        return offsets
 
-    def _ids_on_gpu(self, features: Tensor, *batch: Tensor) -> tuple[Tensor, Tensor]:
-        from fbgemm_gpu.kernels.rowmap import stacked_ids
-
-        checks = self.bounds_check_mode_int, self.bounds_check_warning, self._map[3]
-        return stacked_ids(features, batch[0], batch[1], *checks)
+    def _as_integers(self, indices: Tensor, offsets: Tensor, factors: Tensor | None) -> Tensor:
+        """The base makes integer outputs, from a copy of the rows."""
+        layout, count = self._layout.clone(), indices.size(0)
+        features = torch.nn.functional.pad(layout[:, :1], [3, 0])
+        features[:, 0], features[:, 2] = (offsets.numel() - 1) // layout.size(0), -1
+        ids = torch.ops.fbgemm._stacked_keys(features, indices, offsets)[0]
+        rows = torch.ops.fbgemm._rowmap_read(self._map, ids, self._stride)[1]
+        layout[:, 2], layout[:, 4] = count, self._stride  # rows and stride
+        places = torch.arange(count, device=indices.device)
+        return self._lookup(rows.view(-1), layout, places, offsets, factors, 0)
 
     @torch.jit.export
     def init_tbe_config(self, table_sharding_offset: list[int]) -> None:
@@ -189,13 +163,7 @@ class KVEmbeddingInference(KeyValueRows):
             raise ValueError(f"the table is {table}, outside [0, {len(self._extents)})")
         if numbers.numel() > 0 and numbers.dtype not in [torch.int32, torch.int64]:
             raise ValueError("update_row_indices must be int32 or int64")
-        rows, first = numbers.flatten().long(), self.table_sharding_offset[table]
-        end = first + self._first_ids[table + 1] - self._first_ids[table]
-        strays = rows[(rows < first) | (rows >= end)]
-        if strays.numel() > 0:
-            raise ValueError(
-                f"update_row_indices has {int(strays[0])}, outside table {table}'s [{first}, {end})"
-            )
+        rows = numbers.flatten().long().cpu() - self.table_sharding_offset[table]
         stride, size, count = self._extents[table][2], self._extents[table][3], rows.size(0)
         if count == 0:
             new = torch.empty([0, size], dtype=torch.uint8)
@@ -215,7 +183,7 @@ class KVEmbeddingInference(KeyValueRows):
                 f"{self._layouts[table]}"
             )
         padded = torch.nn.functional.pad(new[:, :size].cpu(), [0, self._stride - size])
-        return (rows - first + self._first_ids[table]).cpu(), padded
+        return torch.stack([torch.full_like(rows, table), rows], 1), padded
 
     @torch.jit.export
     def embedding_inplace_update_per_table(
@@ -240,7 +208,7 @@ class KVEmbeddingInference(KeyValueRows):
         counts = [len(update_table_indices), len(update_row_indices), len(update_weights)]
         if min(counts) != max(counts):
             raise ValueError(f"the lists of tables, rows and weights have lengths {counts}")
-        ids = [torch.empty([0], dtype=torch.int64, device=torch.device("cpu"))]
+        ids = [torch.empty([0, 2], dtype=torch.int64, device=torch.device("cpu"))]
         rows = [ids[0].new_empty([0, self._stride], dtype=torch.uint8)]
         for i, table in enumerate(update_table_indices):
             numbers = torch.tensor(update_row_indices[i], dtype=torch.int64)

@@ -14,6 +14,7 @@ from fbgemm_gpu._core.locks import ForkSafeLock
 from fbgemm_gpu._core.saving import resizable
 from fbgemm_gpu._storage.delta import layout_text
 from fbgemm_gpu._storage.rowmap import RowMap, empty_map, moved_map
+from fbgemm_gpu._storage.saving import ids_problem
 from fbgemm_gpu.kernels import faults
 
 LARGEST_TABLES = 1 << 40  # in bytes, of those that are ever made whole
@@ -21,7 +22,7 @@ _SAVED = ("kv_ids", "kv_times", "kv_rows")
 
 
 class KeyValueRows(IntNBitTableBatchedEmbeddingBagsCodegen):
-    """A row's id is its place among the stacked tables, and its usage the time of its last write.
+    """A row's id is a pair of its table and its index, and its usage the time of its last write.
 
     Every row is as long as the longest.
     """
@@ -33,7 +34,6 @@ class KeyValueRows(IntNBitTableBatchedEmbeddingBagsCodegen):
         "_copy",
         "_writing",
         "_layouts",
-        "_spans",
     )
     _map: list[Tensor]
     _stride: int
@@ -44,16 +44,14 @@ class KeyValueRows(IntNBitTableBatchedEmbeddingBagsCodegen):
         return False
 
     def _settle(self) -> None:
-        for plane in vars(self).get("_map", ())[3:]:
+        for plane in vars(self).get("_map", ())[3:4]:
             faults.settle(plane)
 
     def _start(self) -> None:
         self._copy: Any = None  # a DenseCopy, once a user has asked for whole tables
         self._writing = ForkSafeLock()  # lookups do not take it: the map has a lock of its own
         self._layouts = [layout_text(feature) for feature in self._features()]
-        self._map = moved_map(empty_map([self._stride]), self.current_device)
-        spans = self._tables.by_feature(list(pairwise(self._first_ids)))
-        self._spans = torch.tensor([[first, end - first] for first, end in spans], device="cpu")
+        self._map = moved_map(empty_map([self._stride], len(self._layouts)), self.current_device)
 
     def _change(
         self, ids: Tensor, times: Tensor, rows: Tensor, removed: Tensor, clears: bool
@@ -81,14 +79,15 @@ class KeyValueRows(IntNBitTableBatchedEmbeddingBagsCodegen):
 
     def _listed(self) -> tuple[Tensor, Tensor]:
         """The ids, and their times."""
-        headers = self._map[2][: int(self._map[0][1]) + 1].cpu()
-        headers = headers[headers[:, 1] != headers[0, 1]]  # slot 0 is free
-        return headers[:, 0].contiguous(), headers[:, 1].contiguous()
+        end = int(self._map[0][1]) + 1
+        slots = torch.cat([self._map[4][:end].long(), self._map[2][:end]], 1).cpu()
+        slots = slots[slots[:, 2] != slots[0, 2]]  # slot 0 is free
+        return slots[:, :2].contiguous(), slots[:, 2].contiguous()
 
     def _evict(self, before: int) -> None:
         ids, times = self._listed()
         rows = torch.empty([0, 0], dtype=torch.uint8, device=ids.device)
-        self._change(ids[:0], ids[:0], rows, ids[times < before], False)
+        self._change(ids[:0], times[:0], rows, ids[times < before], False)
 
     @torch.jit.unused
     def _evict_alone(self, before: int) -> None:
@@ -139,7 +138,7 @@ class KeyValueRows(IntNBitTableBatchedEmbeddingBagsCodegen):
             try:
                 if self._first_ids[-1] * self._stride >= LARGEST_TABLES:
                     raise MemoryError
-                self._copy = DenseCopy(self._dense(heights), self._first_ids)
+                self._copy = DenseCopy(self._dense(heights))
             except MemoryError:
                 ensure(not len(ids), "the tables are too large for tensors: use state_dict()")
                 dense = self._dense([1] * len(heights))
@@ -157,7 +156,7 @@ class KeyValueRows(IntNBitTableBatchedEmbeddingBagsCodegen):
     def _show(self, ids: Tensor) -> None:
         """Brings those rows of the copy up to date."""
         if self._copy is not None and len(ids):
-            ids, device = ids.unique(), self.current_device
+            device = self.current_device
             rows = RowMap(self._map).read(ids, self._stride)[1]
             self._copy.follow(ids.to(device), rows.to(device))
 
@@ -186,11 +185,20 @@ class KeyValueRows(IntNBitTableBatchedEmbeddingBagsCodegen):
         kept = {k: v for k, v in state.items() if k not in ("_held", "_count", "_as_bytes")}
         return kept | {"_saved": saved, "_position": [0, 0]}
 
+    def _paired(self, ids: Tensor) -> Tensor:
+        """Format 1 numbered the rows through the stacked tables."""
+        if ids.dim() != 1 or ids.dtype != torch.int64:
+            return ids
+        firsts = ids.new_tensor(self._first_ids)
+        tables = torch.searchsorted(firsts, ids.contiguous(), right=True) - 1
+        return torch.stack([tables, ids - firsts[tables]], 1)
+
     def _restore_derived(self, was_meta: bool) -> None:
         super()._restore_derived(was_meta)
         if saved := vars(self).pop("_saved", None):
             self._start()
-            RowMap(self._map).write(*(tensor.cpu() for tensor in saved))
+            ids, times, rows = (tensor.cpu() for tensor in saved)
+            RowMap(self._map).write(self._paired(ids), times, rows)
         elif "_map" in vars(self):
             with self._writing:
                 if self._copy and self._copy.tables.current_device != self.current_device:
@@ -211,12 +219,11 @@ class KeyValueRows(IntNBitTableBatchedEmbeddingBagsCodegen):
                 f"kv_first_ids is {firsts.tolist()} in the checkpoint, but {self._first_ids} here"
             )
         found = [(list(tensor.shape), tensor.dtype) for tensor in (ids, times, rows)]
-        wanted = [([ids.numel()], torch.int64)] * 2 + [([ids.numel(), self._stride], torch.uint8)]
+        shapes = [times.numel(), 2], [times.numel()], [times.numel(), self._stride]
+        wanted = list(zip(shapes, (torch.int64, torch.int64, torch.uint8), strict=True))
         if found != wanted:
             return f"{', '.join(_SAVED)} are {found} in the checkpoint, but must be {wanted}"
-        if len(ids[(ids >= 0) & (ids < self._first_ids[-1])].unique()) != len(ids):
-            return "kv_ids in the checkpoint has ids that repeat, or that no table has"
-        return ""
+        return ids_problem(ids, len(self._layouts))
 
     def _prepare_to_load(self, stored: dict[str, Any], notes: dict[str, Any]) -> list[str]:
         names = "kv_first_ids", *_SAVED
@@ -224,11 +231,10 @@ class KeyValueRows(IntNBitTableBatchedEmbeddingBagsCodegen):
             return []
         if missing := [name for name in names if name not in stored]:
             return [f"the checkpoint lacks {', '.join(missing)}, so it holds no key-value rows"]
-        firsts, *saved = (stored.pop(name).as_subclass(Tensor).cpu() for name in names)
-        if problem := self._saved_problem(firsts, *saved):
+        firsts, ids, times, rows = (stored.pop(name).as_subclass(Tensor).cpu() for name in names)
+        if problem := self._saved_problem(firsts, ids := self._paired(ids), times, rows):
             return [problem]
         problems = super()._prepare_to_load(stored, notes)
         if not problems:
-            ids, times, rows = saved
             self._change(ids, times, rows, ids[:0], clears=True)
         return problems

@@ -8,6 +8,7 @@ from fbgemm_gpu._core.errors import UsageError
 from fbgemm_gpu._storage.keyed import Span
 from fbgemm_gpu._storage.mapped import MappedRows
 from fbgemm_gpu._storage.rowmap import chunks
+from fbgemm_gpu._storage.stacking import PairedStacking
 from fbgemm_gpu._storage.stores import Ids, Records, distinct
 from fbgemm_gpu.ops._atomic import makes_lasting_tensors
 
@@ -15,8 +16,8 @@ from fbgemm_gpu.ops._atomic import makes_lasting_tensors
 class DenseStates:
     """They follow each update, so what a user writes to them is all that can differ."""
 
-    def __init__(self, rows: MappedRows, spans: list[Span]) -> None:
-        self._rows, self._spans = rows, spans
+    def __init__(self, rows: MappedRows, spans: list[Span], stacking: PairedStacking) -> None:
+        self._rows, self._spans, self._pairs_of = rows, spans, stacking.of_rows
         self._memory: dict[str, Records] = {}
         self._values: dict[str, Tensor] = {}
         self._versions: dict[str, int] = {}
@@ -52,15 +53,20 @@ class DenseStates:
                 values[first : last + 1, 0 if fields[name].is_rowwise else slice(dim)]
                 for name, values in self._values.items()
             ]
-            for first, last, _, dim in self._spans
+            for first, last, _, dim, _ in self._spans
         ]
 
     def note(self, ids: Tensor | None) -> None:
         self._behind.append(ids)
 
     def _nonzero_or_stored(self, name: str) -> Ids:
-        stored = self._rows.ids_between(0, self._spans[-1].last + 1)
-        return distinct(np.concatenate([stored, np.flatnonzero(self._memory[name].any(1))]))
+        nonzero = self._pairs_of(np.flatnonzero(self._memory[name].any(1)))
+        return self._shown(distinct(np.concatenate([nonzero, *self._rows.all_ids(1 << 20)])))
+
+    def _shown(self, ids: Ids) -> Ids:
+        """Those within their tables' rows."""
+        is_stacked = (ids[:, 1] >= 0) & (ids[:, 1] <= self._spans[-1].last)
+        return ids[is_stacked & (self._pairs_of(ids[:, 1])[:, 0] == ids[:, 0])]
 
     def catch_up(self, _: object = None) -> None:
         if not self._behind:
@@ -68,10 +74,13 @@ class DenseStates:
         with self._rows.lock:
             for noted in self._behind:
                 for name, memory in self._memory.items():
-                    ids = self._nonzero_or_stored(name) if noted is None else noted.numpy()
-                    ids = ids[ids >= 0]
+                    ids = (
+                        self._nonzero_or_stored(name)
+                        if noted is None
+                        else self._shown(noted.numpy())
+                    )
                     for part in chunks(len(ids), memory.shape[1] + 8):
-                        memory[ids[part]] = self._rows.field_of(ids[part], name)
+                        memory[ids[part, 1]] = self._rows.field_of(ids[part], name)
             self._behind = []
 
     def adopt_edits(self) -> None:
@@ -81,6 +90,6 @@ class DenseStates:
                 with self._rows.lock:
                     ids, start = self._nonzero_or_stored(name), self._rows.layout.fields[name].start
                     for part in chunks(len(ids), self._rows.size):
-                        self._rows.edit(ids[part], self._memory[name][ids[part]], start)
+                        self._rows.edit(ids[part], self._memory[name][ids[part, 1]], start)
                     self._versions[name] = values._version
         self.catch_up()

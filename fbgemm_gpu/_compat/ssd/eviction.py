@@ -143,7 +143,7 @@ class Eviction:
         for ids in self._rows.all_ids(self._share):
             records, found = self._rows.read(ids)
             ids, records = (ids, records) if found.all() else (ids[found], records[found])
-            tables, uses = self._usage.tables_of(ids), self._usage.of(records)["uses"]
+            tables, uses = ids[:, 0], self._usage.of(records)["uses"]
             decayed = uses * rates[tables]
             uses[:] = decayed if strategy == SCORE else np.floor(decayed)
             fails = self._fails(tables, records, now) & (is_on[tables] | (strategy != SCORE))
@@ -160,7 +160,7 @@ class Eviction:
         self._rests_until = _usage.seconds_now() + rest
 
     def _drop_least(self, ids: Ids, scores: Any) -> Iterator[int]:
-        tables = self._usage.tables_of(ids)
+        tables = ids[:, 0]
         order = tables.astype(np.min_scalar_type(len(self._dims))).argsort(kind="stable")
         parts = np.split(order, np.cumsum(np.bincount(tables, minlength=len(self._dims))))
         for own, kept in zip(parts, self.policy.training_id_keep_count, strict=False):

@@ -18,7 +18,7 @@ from fbgemm_gpu._pickling import published_in
 from fbgemm_gpu._storage import backends as _backends
 from fbgemm_gpu._storage import saving
 from fbgemm_gpu._storage.records import FirstValues, RecordLayout
-from fbgemm_gpu._storage.stacking import Stacking
+from fbgemm_gpu._storage.stacking import PairedStacking
 from fbgemm_gpu._storage.stored import StoredRows
 from fbgemm_gpu.ops.tbe._bounds import UNCHECKED
 from fbgemm_gpu.ops.tbe._layout import CODE_BITS
@@ -99,8 +99,8 @@ class SSDIntNBitTableBatchedEmbeddingBags(CacheCopies, saving.KeyedModule):
         self._feature_dims = plain._feature_dims
         self.row_alignment, self.tbe_unique_id = plain.row_alignment, tbe_unique_id
         self.total_D, self.max_D_cache = plain.total_D, max(f.stride for f in self._features)
-        *firsts, self.total_hash_size = tables.row_offsets
-        self._stacking = Stacking(firsts, tables.by_feature(tables.rows), -1, skip_pruned=True)
+        self.total_hash_size = sum(tables.rows)
+        self._stacking = PairedStacking(tables, takes_any_id=False, skip_pruned=True)
         self._cache_shape = checked_sets(cache_sets, cache_assoc), cache_assoc
         self._lock = ForkSafeLock()
         self._by_feature = [own._replace(offset=0) for own in tables.by_feature(self._features)]
@@ -156,14 +156,14 @@ class SSDIntNBitTableBatchedEmbeddingBags(CacheCopies, saving.KeyedModule):
 
     @property
     def ssd_db(self) -> RowDatabase:
-        return RowDatabase(self._rows, self.total_hash_size)
+        return RowDatabase(self._rows, self._stacking, self.total_hash_size)
 
     def prefetch(self, indices: Tensor, offsets: Tensor) -> Tensor:
         """Starts to load a coming batch's rows. Returns their stacked row numbers."""
         ids = self._stacking.ids_of(indices.cpu(), offsets.cpu(), None, self._bounds[0])[0]
         with self._lock:
             self._rows.prefetch(ids)
-        return ids.to(indices.device)
+        return ids[:, 1].contiguous().to(indices.device)
 
     def forward(
         self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None
@@ -182,10 +182,10 @@ class SSDIntNBitTableBatchedEmbeddingBags(CacheCopies, saving.KeyedModule):
         """Copies of each table's (values, scale and bias), as bytes, or (padded rows, None)."""
         tables: list[tuple[Tensor, Tensor | None]] = []
         firsts = accumulate((f.rows for f in self._features), initial=0)
-        for f, first in zip(self._features, firsts, strict=False):
+        for number, (f, first) in enumerate(zip(self._features, firsts, strict=False)):
             with self._lock:
                 field = self._rows.layout.fields["weights"]
-                table = StoredTable(self._rows, None, field, first, f.rows, f.stride)
+                table = StoredTable(self._rows, None, field, first, f.rows, f.stride, number=number)
                 rows = table.narrow(0, 0, f.rows)
             extra = f.scale_bias_bytes * (f.format in CODE_BITS)
             parts = rows[:, extra : f.row_bytes], rows[:, :extra] if extra else None
@@ -197,7 +197,7 @@ class SSDIntNBitTableBatchedEmbeddingBags(CacheCopies, saving.KeyedModule):
         ids = checked_ids(indices, "indices", self.total_hash_size)
         rows = checked_rows(weights, "weights", len(ids), self.max_D_cache, torch.uint8)
         with self._lock:
-            self._rows.write(ids, rows)
+            self._rows.write(self._stacking.of_rows(ids), rows)
 
     def load_snapshot(
         self,

@@ -1,5 +1,6 @@
 """Key-value tables: those that show only the rows that exist, and that evict rows."""
 
+import secrets
 import weakref
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ from fbgemm_gpu._storage import backends as _backends
 from fbgemm_gpu._storage.stored import StoredRows
 from fbgemm_gpu._storage.stores import Ids
 
+_TOO_TALL_TO_SHOW = 2**31
 _EVICTING: "weakref.WeakSet[KeyValueState]" = weakref.WeakSet()
 
 
@@ -41,6 +43,7 @@ class Staged(NamedTuple):
     buckets: Tensor
     metadata: Tensor
     states: list[Tensor]
+    blank: int  # what `ids` had at first
 
 
 def _column(values: Any) -> Tensor:
@@ -59,6 +62,8 @@ class KeyValueState(StoredTrainingState):
 
     def _check_key_value(self, params: KVZCHParams | None) -> None:
         self.kv_zch_params, rows = params, self._tables.rows
+        # Other tables are shown and saved whole, which would leave out an id past their rows.
+        self._takes_any_id = params is not None or max(rows) >= _TOO_TALL_TO_SHOW
         self._bases = [0] * len(rows)
         self.local_weight_counts = [0] * len(rows)
         self.global_id_per_rank = [torch.zeros(0, dtype=torch.int64, device="cpu")] * len(rows)
@@ -91,9 +96,7 @@ class KeyValueState(StoredTrainingState):
             count = whole_number(end, f"the end of table {table}'s buckets", first) - first
             size = whole_number(size, f"bucket_sizes[{table}]", 1)
             ensure(count <= 2**24, f"table {table} has {count} buckets, past 2^24")
-            ensure(
-                max(first, 1) * size + rows[table] < 2**63, f"the ids of table {table} pass 2^63"
-            )
+            ensure(max(first, 1) * size < 2**63, f"the buckets of table {table} pass 2^63")
             self._buckets.append((count, size))
             self._bases[table] = first * size
         self.backend_return_whole_row = params.backend_return_whole_row
@@ -102,8 +105,7 @@ class KeyValueState(StoredTrainingState):
     def _start_key_value(self) -> None:
         if params := self.kv_zch_params:
             rows, source = self._rows, self._source
-            first_ids = [*(span.first for span in source.spans), self.total_hash_size]
-            source.usage = usage = Usage(rows, first_ids, self._is_scored)
+            source.usage = usage = Usage(rows, self._is_scored)
             parts = rows, usage, self._tables.dims, self.iter
             source.eviction = _eviction.Eviction(params.eviction_policy, *parts)
             source.lookups_make_rows = not params.embedding_cache_mode
@@ -197,8 +199,8 @@ class KeyValueState(StoredTrainingState):
         for part, records in replace(table, is_readable=True).records_of(rows):
             words[part] = self._usage.words_of(records)
         count, size = self._buckets[number]
-        # A row past this rank's buckets is counted in the last, so that no checkpoint loses it.
-        buckets = np.bincount((rows // size).clip(max=max(count - 1, 0)), minlength=count)
+        # A row outside this rank's buckets counts in the nearest, or a checkpoint would lose it.
+        buckets = np.bincount((rows // size).clip(0, max(count - 1, 0)), minlength=count)
         if is_loading := not len(rows):
             rows = self._expected(number, table)
             words = np.zeros_like(rows)
@@ -274,10 +276,10 @@ class KeyValueState(StoredTrainingState):
                 torch.zeros(count, *[dim] * (not own.is_rowwise), dtype=own.dtype, device="cpu")
                 for own in map(self._rows.layout.fields.__getitem__, names)
             )
-            # Ids that the loader leaves unfilled must not pass for row 0.
-            ids = _column(np.full(count, -1))
+            # Ids that the loader leaves unfilled must not pass for a row, and any fixed one could.
+            ids = _column(np.full(count, blank := -secrets.randbits(63)))
             buckets = _column(np.zeros(self._buckets[number][0]))
-            staged.append(Staged(weights, ids, buckets, torch.zeros_like(ids), states))
+            staged.append(Staged(weights, ids, buckets, torch.zeros_like(ids), states, blank))
         self._staged = staged
 
     def apply_state_dict(self) -> None:
@@ -286,12 +288,16 @@ class KeyValueState(StoredTrainingState):
         ensure(is_whole or self._staged, "apply_state_dict needs enable_load_state_dict_mode first")
         assert self._usage
         staged = self._staged or []
+        for number, own in enumerate(staged):
+            ensure(
+                own.blank not in own.ids, f"the loader has not filled in all ids of table {number}"
+            )
         named = [self._table(t).rows_of(own.ids, "the loaded ids") for t, own in enumerate(staged)]
         for number, (own, rows) in enumerate(zip(staged, named, strict=True)):
             self._write_rows(number, rows, [own.weights, *own.states])
             table, words = self._table(number), own.metadata.numpy()[:, 0]
             for part, records in table.records_of(rows if words.any() else rows[:0]):
                 self._usage.restore(records, words[part])
-                self._rows.write(rows[part] + table.first_id, records)
+                self._rows.write(table.pairs_of(rows[part]), records)
         self._staged, self.local_weight_counts = None, [0] * len(self._bases)
         self.global_id_per_rank = [ids[:0] for ids in self.global_id_per_rank]

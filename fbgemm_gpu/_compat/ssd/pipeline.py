@@ -57,7 +57,7 @@ class CacheCopies:
 
     @property
     def lxu_cache_state(self) -> Tensor:
-        return self._by_set(self._cached()[0], -1)
+        return self._by_set(self._cached()[0][:, 1], -1)
 
     @property
     def lru_state(self) -> Tensor:
@@ -65,7 +65,7 @@ class CacheCopies:
 
     @property
     def lxu_cache_weights(self) -> Tensor:
-        layout, ids = self._rows.layout, self.lxu_cache_state.view(-1)
-        field = layout.fields["weights"]
+        layout, field = self._rows.layout, self._rows.layout.fields["weights"]
         with self._rows.lock:
+            ids = torch.stack([self._by_set(own, -1).view(-1) for own in self._cached()[0].T], 1)
             return self._rows.map.read(ids, field.size(layout.dim))[1].view(field.dtype)

@@ -65,18 +65,18 @@ def save_key_value_tables(model: nn.Module, directory: str | os.PathLike[str]) -
     `load_state_dict` passes over its virtual tables, so this is their checkpoint.
     """
     for folder, module, table in _tables(model, directory):
-        rows, (first, last, shift, dim) = module._rows, module._source.spans[table]
+        rows, window = module._rows, module._table(table)
         own, columns = _own_ids(module, table), _columns(module, table)
         shard = folder / f"{own.start}-{own.stop}"
         ensure(not shard.exists(), f"{shard} exists already: give each checkpoint a new directory")
         shard.mkdir(parents=True)
         with rows.lock, (shard / "rows.bin").open("wb") as file:
-            ids = rows.ids_between(first, last + 1)
+            ids = window.existing()
             for part in chunks(len(ids), rows.size):
-                file.write(rows.read(ids[part])[0].take(columns, 1))
-            notes = {"format": FORMAT_VERSION, "dimension": dim, **_fields(module)}
+                file.write(rows.read(window.pairs_of(ids[part]))[0].take(columns, 1))
+            notes = {"format": FORMAT_VERSION, "dimension": window.dim, **_fields(module)}
             notes |= {"rows": len(ids), "progress": module._notes()}
-        (shard / "ids.bin").write_bytes((ids + shift).tobytes())
+        (shard / "ids.bin").write_bytes((ids + window.base).tobytes())
         sync_all(shard)
         (shard / "shard.json").write_text(json.dumps(notes))  # last: it marks the shard as whole
         sync_all(shard)
@@ -105,10 +105,13 @@ def _checked_shards(folder: Path, module: Any, table: int) -> list[tuple[Path, d
             is_whole = (shard / name).stat().st_size == notes["rows"] * size
             ensure(is_whole, f"{shard / name} is cut short")
         # TorchRec sends an id past `num_embeddings` to a row that depends on the world size.
-        last = np.fromfile(shard / "ids.bin", np.int64, offset=8 * max(notes["rows"] - 1, 0))
+        ids, (start, stop) = (
+            np.fromfile(shard / "ids.bin", np.int64),
+            map(int, shard.name.split("-")),
+        )
         ensure(
-            shard.name == f"{own.start}-{own.stop}" or (last < int(shard.name.split("-")[1])).all(),
-            f"{shard} has ids past its buckets, so it loads only at the world size that saved it",
+            (start, stop) == (own.start, own.stop) or ((ids >= start) & (ids < stop)).all(),
+            f"{shard} has ids outside its buckets, so only the world size that saved it loads it",
         )
     return shards
 
@@ -120,19 +123,21 @@ def load_key_value_tables(model: nn.Module, directory: str | os.PathLike[str]) -
     """
     tables = [(*own, _checked_shards(*own)) for own in _tables(model, directory)]
     for _, module, table, shards in tables:
-        rows, (first, last, shift, _) = module._rows, module._source.spans[table]
+        rows, window = module._rows, module._table(table)
         own, columns = _own_ids(module, table), _columns(module, table)
         with rows.lock:
-            rows.delete(rows.ids_between(first, last + 1))
+            rows.delete(window.pairs_of(window.existing()))
             for shard, notes in shards:
                 ids = np.fromfile(shard / "ids.bin", np.int64)
                 is_own = shard.name == f"{own.start}-{own.stop}"
-                stop = last + shift + 1 if is_own else min(own.stop, last + shift + 1)
-                begin, end = np.searchsorted(ids, [own.start, stop])
+                begin, end = (
+                    (0, len(ids)) if is_own else np.searchsorted(ids, [own.start, own.stop])
+                )
                 with (shard / "rows.bin").open("rb") as file:
                     file.seek(int(begin) * len(columns))
                     for part in chunks(end - begin, rows.size):
-                        records = rows.create(local := ids[begin:end][part] - shift)
+                        local = window.pairs_of(ids[begin:end][part] - window.base)
+                        records = rows.create(local)
                         stored = np.fromfile(file, np.uint8, len(local) * len(columns))
                         records[:, columns] = stored.reshape(len(local), -1)
                         rows.write(local, records)

@@ -1,4 +1,8 @@
-"""The row source of the stored training module. An id is a row's place in the stacked tables."""
+"""The row source of the stored training module.
+
+An id is a pair: a table, and an index plus the rows of the tables before it. So a row starts and
+rounds as it would in a fixed table.
+"""
 
 from collections import deque
 
@@ -13,26 +17,27 @@ from fbgemm_gpu._core.rows import Batch
 from fbgemm_gpu._core.tables import FORMATS, Tables
 from fbgemm_gpu._storage.keyed import KeyedSource, Located, Use, stacked_spans
 from fbgemm_gpu._storage.mapped import MappedRows, Placed
-from fbgemm_gpu._storage.stacking import Stacking
+from fbgemm_gpu._storage.stacking import PairedStacking
 from fbgemm_gpu._storage.stores import Ids, distinct
 from fbgemm_gpu.ops.tbe._layout import Feature
 
 
 def _in_bags(ids: Ids) -> Ids:
-    return distinct(ids[ids >= 0])
+    return distinct(ids[ids[:, 0] >= 0])
 
 
 class StackedSource(KeyedSource):
     """A key-value table also has `usage` and `eviction`. `scores` are those of the next lookup."""
 
-    def __init__(self, rows: MappedRows, tables: Tables, bases: list[int]) -> None:
+    def __init__(
+        self, rows: MappedRows, tables: Tables, bases: list[int], takes_any_id: bool
+    ) -> None:
         format = FORMATS[rows.layout.fields["weights"].dtype]
         features = [Feature(table, 0, 0, dim, 0, format) for table, dim in enumerate(tables.dims)]
         spans = stacked_spans(tables.rows, tables.dims, bases)
         super().__init__(rows, tables.by_feature(features), spans)
-        heights = tables.by_feature(tables.rows)
-        self.stacking = Stacking(tables.row_offsets[:-1], heights, -1, skip_pruned=False)
-        self.dense_states = DenseStates(rows, spans)
+        self.stacking = PairedStacking(tables, takes_any_id, skip_pruned=False)
+        self.dense_states = DenseStates(rows, spans, self.stacking)
         self.usage: _usage.Usage | None = None
         self.eviction: Eviction | None = None
         self.lookups_make_rows = True

@@ -73,7 +73,8 @@ class SSDTableBatchedEmbeddingBags(OptimizerControls, KeyValueState):
     A store on disk is committed by `flush` and at its end. The manual's page on storage has more.
 
     Args:
-        embedding_specs: each table's (rows, dimension).
+        embedding_specs: each table's (rows, dimension). With `kv_zch_params`, or a table of 2³¹
+            rows or more, any int64 is an id, whatever the rows.
         feature_table_map: each feature's table, or None for one feature for each.
         cache_sets: the cache of a store on disk holds 32 rows for each.
         ssd_storage_directory: where the store is, or is to be made.
@@ -280,9 +281,11 @@ class SSDTableBatchedEmbeddingBags(OptimizerControls, KeyValueState):
         dtype = self.weights_precision.as_dtype()
         create = FirstValues(*notes["first_values"], dtype, self.max_D, layout.size)  # type: ignore[call-arg]
         self._rows = (
-            StoredRows(store, layout, create, sets * ways) if store else MappedRows(layout, create)
+            StoredRows(store, layout, create, sets * ways)
+            if store
+            else MappedRows(layout, create, len(self._bases))
         )
-        self._source = StackedSource(self._rows, self._tables, self._bases)
+        self._source = StackedSource(self._rows, self._tables, self._bases, self._takes_any_id)
         self.skipped_rows = torch.tensor([0], device="cpu")
         self.iter = torch.tensor([notes["step"]], device="cpu")
         self._rounding = torch.tensor([create.seed, notes["updates"]], device="cpu")
@@ -465,7 +468,7 @@ class SSDTableBatchedEmbeddingBags(OptimizerControls, KeyValueState):
         ids = self._source.stacking.ids_of(*batch)[0].numpy()
         dtype = self.weights_precision.as_dtype()
         rows = checked_rows(weights, "weights", len(ids), self.max_D, dtype)
-        self._rows.edit(ids[ids >= 0], rows[ids >= 0])
+        self._rows.edit(ids[ids[:, 0] >= 0], rows[ids[:, 0] >= 0])
 
     def reset_inference_mode(self) -> None:
         """The same as ``eval()``."""

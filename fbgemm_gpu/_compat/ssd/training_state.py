@@ -35,11 +35,13 @@ class StoredTrainingState(CacheCopies, KeyedModule):
     _source: StackedSource
     _optimizer: Optimizer
     _bases: list[int]
+    _takes_any_id: bool
 
     def _table(self, table: int, name: str = "weights") -> StoredTable:
         rows, span = self._rows, self._source.spans[table]
         extent = span.first, self._tables.rows[table], span.dim
-        return StoredTable(rows, rows, rows.layout.fields[name], *extent, base=self._bases[table])
+        ids: Any = {"base": self._bases[table], "number": table, "takes_any_id": self._takes_any_id}
+        return StoredTable(rows, rows, rows.layout.fields[name], *extent, **ids)
 
     def _all(self, name: str = "weights") -> list[StoredTable]:
         return [self._table(table, name) for table in range(len(self._tables.rows))]
@@ -49,7 +51,7 @@ class StoredTrainingState(CacheCopies, KeyedModule):
 
     @property
     def ssd_db(self) -> RowDatabase:
-        return RowDatabase(self._rows, self.total_hash_size)
+        return RowDatabase(self._rows, self._source.stacking, self.total_hash_size)
 
     def flush(self, force: bool = False) -> None:
         """Commits all rows, their states and the step: what the store reopens with after a crash.
@@ -175,7 +177,8 @@ class StoredTrainingState(CacheCopies, KeyedModule):
 
         The tensors are [ids, largest dimension] or [ids, 1], with zeros for the other rows.
         """
-        records, held = self._rows.cached(checked_ids(row_ids, "row_ids", self.total_hash_size))
+        rows = checked_ids(row_ids, "row_ids", self.total_hash_size)
+        records, held = self._rows.cached(self._source.stacking.of_rows(rows))
         names = self._optimizer.states if only_get_optimizer_states else ["weights"]
         parts = [self._rows.layout.fields[name].of(records, self.max_D) for name in names]
         parts = [part[:, None] if part.dim() == 1 else part for part in parts]

@@ -21,10 +21,8 @@ def seconds_now() -> int:
 
 
 class Usage:
-    """`first_ids` has each table's first id, and then their end."""
-
-    def __init__(self, rows: MappedRows, first_ids: list[int], is_scored: bool) -> None:
-        self._rows, self._first_ids, self.is_scored = rows, np.array(first_ids), is_scored
+    def __init__(self, rows: MappedRows, is_scored: bool) -> None:
+        self._rows, self.is_scored = rows, is_scored
         self._start = rows.layout.fields[USAGE].start
         self._counts: Ids | None = None
         rows.on_edit = self.stamp
@@ -33,14 +31,11 @@ class Usage:
         """A view, with the fields `time` and `uses`."""
         return records[:, self._start : self._start + _HALVES.itemsize].view(_HALVES)[:, 0]
 
-    def tables_of(self, ids: Ids) -> Ids:
-        return np.searchsorted(self._first_ids, ids, side="right") - 1
-
     def counts(self) -> Ids:
         """The rows that each table has."""
         if self._counts is None:
-            ids = self._rows.ids_between(0, int(self._first_ids[-1]))
-            self._counts = np.diff(np.searchsorted(ids, self._first_ids))
+            tables = [ids[:, 0].astype(np.int16) for ids in self._rows.all_ids(1 << 20)]
+            self._counts = np.bincount(np.concatenate(tables), minlength=self._rows.tables)
         return self._counts
 
     def forget_counts(self) -> None:
@@ -49,7 +44,7 @@ class Usage:
     def count(self, ids: Ids, sign: int) -> None:
         """For distinct rows that come or go."""
         if self._counts is not None and len(ids):
-            self._counts += sign * np.bincount(self.tables_of(ids), minlength=len(self._counts))
+            self._counts += sign * np.bincount(ids[:, 0], minlength=len(self._counts))
 
     def stamp(self, ids: Ids, records: Records) -> None:
         """For records that are about to be written."""

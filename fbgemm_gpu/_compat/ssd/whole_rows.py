@@ -78,7 +78,7 @@ class WholeRows(StoredTable):
         self.was_written = True
         for part in chunks(len(rows), whole.shape[1]):
             with self.target.lock:
-                records = self.target.whole(ids := rows[part] + self.first_id)
+                records = self.target.whole(ids := self.pairs_of(rows[part]))
                 self.usage.stamp(ids, records)
                 self.usage.restore(records, whole[part, 8:HEADER_BYTES].copy().view(np.int64)[:, 0])
                 for there, here in self._spans():

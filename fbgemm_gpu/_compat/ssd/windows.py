@@ -13,7 +13,8 @@ from fbgemm_gpu._core.errors import ensure
 from fbgemm_gpu._storage.mapped import MappedRows
 from fbgemm_gpu._storage.records import Field, FirstValues, RecordLayout, as_bytes
 from fbgemm_gpu._storage.rowmap import chunks
-from fbgemm_gpu._storage.stores import Ids, Records, distinct
+from fbgemm_gpu._storage.stacking import PairedStacking
+from fbgemm_gpu._storage.stores import Ids, Records, distinct, paired
 from fbgemm_gpu.ops._features import flat_integers, require_within
 from fbgemm_gpu.ops.cache.directory import leading_count
 
@@ -40,7 +41,7 @@ def checked_rows(rows: Tensor, name: str, count: int, width: int, dtype: torch.d
 class StoredTable:
     """One field of one table. `listed` has the rows that it shows, if not all.
 
-    Users know row r by the id `base` + r, and the store by `first_id` + r.
+    Users know row r by the id `base` + r, and the store by `first_id` + r in its table `number`.
     """
 
     source: Any  # the module's rows, or a snapshot of them
@@ -54,6 +55,8 @@ class StoredTable:
     base: int = 0
     first_values: FirstValues | None = None  # a snapshot's
     was_written: bool = False
+    number: int = 0
+    takes_any_id: bool = False
 
     @property
     def create(self) -> FirstValues:
@@ -64,7 +67,12 @@ class StoredTable:
         return [self.rows if self.listed is None else len(self.listed), self.dim]
 
     def rows_of(self, ids: Tensor, name: str) -> Ids:
+        if self.takes_any_id:
+            return flat_integers(ids.detach().cpu(), name).numpy() - self.base
         return checked_ids(ids, name, self.rows, self.base)
+
+    def pairs_of(self, rows: Ids) -> Ids:
+        return paired(self.number, rows + self.first_id)
 
     def records_of(self, rows: Ids) -> Iterator[tuple[slice, Records]]:
         ensure(
@@ -72,7 +80,7 @@ class StoredTable:
             "reading a table on an SSD needs a snapshot: ask for it with no_snapshot=False",
         )
         for part in chunks(len(rows), self.source.size):
-            ids = rows[part] + self.first_id
+            ids = self.pairs_of(rows[part])
             records, found = self.source.read(ids)
             records[~found] = self.create(ids[~found])
             yield part, records
@@ -92,7 +100,7 @@ class StoredTable:
         width = 1 if self.field.is_rowwise else self.dim
         new = checked_rows(values, "weights", len(rows), width, self.field.dtype)
         self.was_written = True
-        self.target.edit(rows + self.first_id, new, self.field.start)
+        self.target.edit(self.pairs_of(rows), new, self.field.start)
 
     def get_weights_by_ids(self, ids: Tensor) -> Tensor:
         return self.read(self.rows_of(ids, "ids"))
@@ -101,7 +109,8 @@ class StoredTable:
         self.write(self.rows_of(ids, "ids"), weights)
 
     def existing(self) -> Ids:
-        return self.source.ids_between(self.first_id, self.first_id + self.rows) - self.first_id
+        """In the order of the ids that users know."""
+        return np.sort(self.source.ids_of(self.number) + (self.base - self.first_id)) - self.base
 
     def copy_from(self, other: "StoredTable") -> None:
         # A loader that has written through the other has put its rows here already.
@@ -114,7 +123,7 @@ class StoredTable:
         other = replace(other, is_readable=True)
         if other.listed is not None:
             assert self.target
-            self.target.delete(np.setdiff1d(self.existing(), other.listed) + self.first_id)
+            self.target.delete(self.pairs_of(np.setdiff1d(self.existing(), other.listed)))
             rows = other.listed
         elif (other.first_id, astuple(other.create)[:4]) == (
             self.first_id,
@@ -161,6 +170,7 @@ class StoredTable:
             "weights": readable.read(ids - self.first_id),
             "listed": None if self.listed is None else torch.from_numpy(self.listed),
             "base": self.base,
+            "takes_any_id": self.takes_any_id,
         }
 
     @classmethod
@@ -173,29 +183,31 @@ class StoredTable:
         seed, lower, upper, dtype = state["first_values"]
         (first, rows, dim), field = state["extent"], Field(0, dtype, False)
         create = FirstValues(seed, lower, upper, dtype, dim, field.size(dim))
-        store = MappedRows(RecordLayout(dim, {"weights": (dtype, False)}), create)
-        store.write(state["ids"].cpu().numpy(), as_bytes(state["weights"]))
+        store = MappedRows(RecordLayout(dim, {"weights": (dtype, False)}), create, tables=1)
+        store.write(paired(0, state["ids"].cpu().numpy()), as_bytes(state["weights"]))
         listed = None if state["listed"] is None else state["listed"].cpu().numpy()
-        return cls(store, None, field, first, rows, dim, listed, base=state.get("base", 0))
+        options = {name: state.get(name, 0) for name in ("base", "takes_any_id")}
+        return cls(store, None, field, first, rows, dim, listed, **options)
 
 
 class RowDatabase:
     """A module's `ssd_db`: whole rows of the largest dimension, by stacked row number."""
 
-    def __init__(self, rows: MappedRows, count: int) -> None:
-        self._rows, layout = rows, rows.layout
-        self._table = StoredTable(rows, rows, layout.fields["weights"], 0, count, layout.dim)
+    def __init__(self, rows: MappedRows, stacking: PairedStacking, count: int) -> None:
+        self._rows, self._stacking, self._count = rows, stacking, count
+        self._field, self._dim = rows.layout.fields["weights"], rows.layout.dim
 
     def _leading(self, indices: Tensor, rows: Tensor, count: Tensor) -> tuple[Ids, Tensor]:
         size = leading_count(count, "count", min(indices.numel(), len(rows)))
         ids = indices.flatten()[:size].cpu()
         used = (ids >= 0).nonzero().flatten()
-        return checked_ids(ids[used], "indices", self._table.rows), used
+        return self._stacking.of_rows(checked_ids(ids[used], "indices", self._count)), used
 
     def set(self, indices: Tensor, weights: Tensor, count: Tensor) -> None:
         """Writes the first ``count[0]`` rows, skipping negative ids. Their states stay."""
         ids, used = self._leading(indices, weights, count)
-        self._table.write(ids, weights[used])
+        new = checked_rows(weights[used], "weights", len(ids), self._dim, self._field.dtype)
+        self._rows.edit(ids, new)
 
     def set_cuda(
         self, indices: Tensor, weights: Tensor, count: Tensor, timestep: int, is_bwd: bool = False
@@ -206,10 +218,10 @@ class RowDatabase:
         """Reads the first ``count[0]`` rows into `weights`."""
         ids, used = self._leading(indices, weights, count)
         ensure(
-            weights.shape[1:] == (self._table.dim,),
-            f"weights must have rows of {self._table.dim}, but has shape {list(weights.shape)}",
+            weights.shape[1:] == (self._dim,),
+            f"weights must have rows of {self._dim}, but has shape {list(weights.shape)}",
         )
-        weights[used] = self._table.read(ids).to(weights)
+        weights[used] = self._field.of(self._rows.whole(ids), self._dim).to(weights)
 
     get_cuda = get
 

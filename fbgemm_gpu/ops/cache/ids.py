@@ -27,18 +27,10 @@ def stacked_ids(
     index in an uncached table gets the placeholder, and one outside its table or all bags gets -1.
     """
     records_of(features, "features", 3)
-    require_dims(indices, "indices", 1)
-    require_dims(offsets, "offsets", 1)
-    rows, offsets = flat_integers(indices, "indices"), flat_integers(offsets, "offsets")
-    bags, firsts, heights = features.to(indices.device).unbind(1)
-    count = check_lengths(bags, "the bags") + 1
-    require(len(offsets) == count, f"offsets has {len(offsets)} entries, not {count}")
-    if offsets[0] < 0 or offsets[-1] > len(rows) or (offsets[1:] < offsets[:-1]).any():
-        return torch.full_like(rows, -1), rows.new_zeros((), dtype=torch.bool)
-    own = feature_ids(offsets[offsets_of(bags)], len(rows))
-    is_bad = (own < 0) | (rows < 0) | (rows >= heights[own])
-    ids = torch.where(firsts[own] < 0, placeholder, firsts[own] + rows).masked_fill(is_bad, -1)
-    return ids, ~is_bad[int(offsets[0]) :].any()
+    require((features[:, 2] >= 0).all(), "a feature has fewer than 0 rows")
+    keys, is_sound = stacked_keys(torch.nn.functional.pad(features, (0, 1)), indices, offsets)
+    firsts = keys[:, 1] - indices
+    return keys[:, 1].masked_fill((keys[:, 0] == 0) & (firsts < 0), placeholder), is_sound
 
 
 @shape_of(stacked_ids)
@@ -46,6 +38,35 @@ def _(features: Tensor, indices: Tensor, *others: object) -> tuple[Tensor, Tenso
     return indices.new_empty(indices.shape, dtype=torch.long), indices.new_empty(
         (), dtype=torch.bool
     )
+
+
+@without_gradient
+@operator("_stacked_keys(Tensor features, Tensor indices, Tensor offsets) -> (Tensor, Tensor)")
+def stacked_keys(features: Tensor, indices: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
+    """The same for a shared row map: [N, 2], each index's table and id, or -1 twice.
+
+    features: [F, 4], which end in the table. One of -1 rows takes any index, and its ids wrap.
+    """
+    records_of(features, "features", 4)
+    require_dims(indices, "indices", 1)
+    require_dims(offsets, "offsets", 1)
+    rows, offsets = flat_integers(indices, "indices"), flat_integers(offsets, "offsets")
+    bags, firsts, heights, tables = features.to(indices.device).unbind(1)
+    count = check_lengths(bags, "the bags") + 1
+    require(len(offsets) == count, f"offsets has {len(offsets)} entries, not {count}")
+    require((heights >= -1).all(), "a feature has fewer than -1 rows")
+    if offsets[0] < 0 or offsets[-1] > len(rows) or (offsets[1:] < offsets[:-1]).any():
+        return rows.new_full((len(rows), 2), -1), rows.new_zeros((), dtype=torch.bool)
+    own = feature_ids(offsets[offsets_of(bags)], len(rows))
+    is_bad = (own < 0) | ((heights[own] >= 0) & ((rows < 0) | (rows >= heights[own])))
+    keys = torch.stack([tables[own], firsts[own] + rows], 1).masked_fill(is_bad[:, None], -1)
+    return keys, ~is_bad[int(offsets[0]) :].any()
+
+
+@shape_of(stacked_keys)
+def _(features: Tensor, indices: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
+    keys = indices.new_empty(indices.shape[0], 2, dtype=torch.long)
+    return keys, indices.new_empty((), dtype=torch.bool)
 
 
 @without_gradient

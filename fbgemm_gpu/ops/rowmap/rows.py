@@ -1,5 +1,8 @@
 """A map is a list of tensors: 4 int64 counts, int32 buckets [B, 16], int64 headers [slots, 2], and
 any uint8 planes [slots, bytes]. A header is an id and its usage. A record is an item of each plane.
+
+A map that tables share ends in each slot's table, int8 or int16 [slots, 1]. Its ids are [N, 2]: a
+table, which is below the largest number of that type, and an id.
 """
 
 import torch
@@ -10,7 +13,7 @@ from fbgemm_gpu.ops._features import feature_bounds, feature_ids, flat_integers,
 from fbgemm_gpu.ops._hashes import _shift_right, avalanche_64
 from fbgemm_gpu.ops._registry import operator, shape_of, without_gradient
 from fbgemm_gpu.ops.rowmap._index import FREE, ROWS, Index
-from fbgemm_gpu.ops.tbe._layout import as_layout, features_of, records_of
+from fbgemm_gpu.ops.tbe._layout import as_layout, features_of
 from fbgemm_gpu.ops.tbe._plan import UNPOOLED
 from fbgemm_gpu.ops.tbe.lookup import lookup
 
@@ -30,7 +33,7 @@ def find(map: list[Tensor], ids: Tensor, time: int, counts: bool) -> tuple[Tenso
     """
     check_time(time, counts)
     index = Index(map)
-    slots = index.find(flat_integers(ids, "ids"))
+    slots = index.find(index.keys(ids, "ids"))
     if time >= 0:
         found = slots[slots != 0]
         index.headers[found, 1] = index.headers[found, 1] >> 32 << 32 | time
@@ -41,7 +44,7 @@ def find(map: list[Tensor], ids: Tensor, time: int, counts: bool) -> tuple[Tenso
 @shape_of(find)
 def _(map: list[Tensor], ids: Tensor, time: int, counts: bool) -> tuple[Tensor, Tensor]:
     absent = ids.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.int64)
-    return ids.new_empty(ids.shape, dtype=torch.int32), absent
+    return ids.new_empty(ids.shape[0], dtype=torch.int32), absent
 
 
 def _checked_width(index: Index, given: int) -> list[int]:
@@ -69,6 +72,9 @@ def check_write(index: Index, ids: Tensor, usage: Tensor, records: Tensor) -> li
     require(len(records) == len(ids), f"there are {len(records)} records for {len(ids)} ids")
     require(len(usage) in (1, len(ids)), f"usage has {len(usage)} entries for {len(ids)} ids")
     require((usage != FREE).all(), "a usage cannot be -2^63")
+    if index.tables is not None:
+        for stray in ids[index.keys(ids, "ids")[:, 0] < 0][:1].tolist():
+            require(False, f"the map can have no table {stray[0]}")
     return _checked_width(index, records.shape[1])
 
 
@@ -77,13 +83,13 @@ def check_write(index: Index, ids: Tensor, usage: Tensor, records: Tensor) -> li
 def read(map: list[Tensor], ids: Tensor, record_bytes: int) -> tuple[Tensor, Tensor]:
     """Each id's usage and the start of its record: -2^63 and zeros where it has no row."""
     index = Index(map)
-    return records_in(index, index.find(flat_integers(ids, "ids")), record_bytes)
+    return records_in(index, index.find(index.keys(ids, "ids")), record_bytes)
 
 
 @shape_of(read)
 def _(map: list[Tensor], ids: Tensor, record_bytes: int) -> tuple[Tensor, Tensor]:
     records = ids.new_empty(ids.shape[0], record_bytes, dtype=torch.uint8)
-    return ids.new_empty(ids.shape, dtype=torch.int64), records
+    return ids.new_empty(ids.shape[0], dtype=torch.int64), records
 
 
 @without_gradient
@@ -107,13 +113,14 @@ def write(
     """
     index = Index(map)
     sizes = check_write(index, ids, usage, records)
+    ids, removed = index.keys(ids, "ids"), index.keys(removed, "removed")
     rows = len(ids) if clears else int(index.counts[ROWS] + (index.find(ids) == 0).sum())
     index.reserve(rows, spare_slots)
     if clears:
         index.clear()
     index.remove(removed)
     index.add(ids)
-    last = last_occurrences(ids)
+    last = last_occurrences(index.find(ids))
     slots = index.find(ids[last])
     index.headers[slots, 1] = usage.expand(len(ids))[last]
     whole = torch.nn.functional.pad(records[last], (0, sum(sizes) - records.shape[1]))
@@ -129,8 +136,7 @@ def _(*arguments: object) -> None:
 @without_gradient
 @operator(
     "_rowmap_lookup(Tensor[] map, Tensor layout, Tensor ids, Tensor offsets, "
-    "Tensor? per_sample_weights, int pooling_mode, int width, int output_dtype, "
-    "Tensor? spans=None) -> Tensor"
+    "Tensor? per_sample_weights, int pooling_mode, int width, int output_dtype) -> Tensor"
 )
 def look_up(
     map: list[Tensor],
@@ -141,25 +147,17 @@ def look_up(
     pooling_mode: int,
     width: int,
     output_dtype: int,
-    spans: Tensor | None = None,
 ) -> Tensor:
     """As `_tbe_lookup` in the first plane. It sees all of a write on another thread, or none.
 
-    spans: [F, 2], the first id and the rows of each feature's table, in which `ids` are then row
-    numbers, or -1 for none.
+    These ids are [N] in a shared map too, as the layout has each feature's table.
     """
     index, ids = Index(map), flat_integers(ids, "ids")
-    if spans is not None:
-        records_of(spans, "spans", 2)
-        require(len(spans) == len(layout), f"there are {len(spans)} spans, not {len(layout)}")
-        require((spans[:, 1] >= 0).all(), "a span has fewer than 0 rows")
-        own = feature_ids(feature_bounds(offsets, len(spans), len(ids)), len(ids))
-        firsts, heights = spans[own].unbind(1)
-        for i in ((ids < -1) | (ids >= heights)).nonzero()[:1, 0].tolist():
-            table = features_of(layout)[own[i]].table
-            require(False, f"indices[{i}] is {ids[i]}, but table {table} has {heights[i]} rows")
-        ids = torch.where(ids < 0, ids, ids + firsts)
-    rows, slots = index.planes[0], index.find(ids)
+    if index.tables is not None:
+        own = feature_ids(feature_bounds(offsets, len(layout), len(ids)), len(ids))
+        tables = ids.new_tensor([feature.table for feature in features_of(layout)])
+        ids = torch.stack([tables[own], ids], 1)
+    rows, slots = index.planes[0], index.find(index.keys(ids, "ids"))
     place = {"offset": 0, "rows": len(rows), "stride": rows.shape[1]}
     layout = as_layout([feature._replace(**place) for feature in features_of(layout)])
     batch = slots, offsets, per_sample_weights, pooling_mode
@@ -176,7 +174,6 @@ def _(
     pooling_mode: int,
     width: int,
     output_dtype: int,
-    spans: Tensor | None = None,
 ) -> Tensor:
     is_pooled = pooling_mode != UNPOOLED
     height = (offsets.shape[0] - 1) // layout.shape[0] if is_pooled else ids.shape[0]
