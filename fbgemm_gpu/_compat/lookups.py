@@ -7,8 +7,9 @@ from fbgemm_gpu._compat.options import BoundsCheckMode, PoolingMode
 from fbgemm_gpu._compat.options.formats import SparseType
 from fbgemm_gpu._compat.placement import float_type
 from fbgemm_gpu._core.module import TableModule
-from fbgemm_gpu._core.tables import FORMATS, Tables
+from fbgemm_gpu._core.tables import Tables
 from fbgemm_gpu.ops.tbe._codecs import assign_rounded, row_chunks
+from fbgemm_gpu.ops.tbe._layout import FORMATS
 
 
 class TrainableTables(TableModule):

@@ -10,9 +10,7 @@ from fbgemm_gpu._compat.options.embedding import PoolingMode
 from fbgemm_gpu._compat.options.formats import sparse_type_int_to_dtype
 from fbgemm_gpu._core.errors import UsageError, ensure
 from fbgemm_gpu.ops._checks import InputError
-from fbgemm_gpu.ops.tbe.blocks import check_ranks, check_sizes, packed_starts
-
-BatchSizes = list[list[int]]
+from fbgemm_gpu.ops.tbe.blocks import BatchSizes, check_ranks, check_sizes, packed_starts
 
 
 class VBEMetadata(NamedTuple):

@@ -30,9 +30,12 @@ def is_exporting() -> bool:
     return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
 
 
-def is_being_saved(indices: Tensor | None) -> bool:
+def is_being_saved(*arguments: object) -> bool:
     """Whether the call is recorded for a program that must run without its module's Python."""
-    return is_exporting() or isinstance(indices, torch.fx.Proxy) or torch.jit.is_tracing()
+    for argument in arguments:
+        if isinstance(argument, torch.fx.Proxy):
+            return True
+    return is_exporting() or torch.jit.is_tracing()
 
 
 def _run(call: tuple[Any, ...], trigger: Tensor, states: dict[str, Any], learner: Any) -> Tensor:

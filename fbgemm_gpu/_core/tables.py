@@ -10,10 +10,8 @@ from torch import Tensor
 
 from fbgemm_gpu import _native
 from fbgemm_gpu._core.errors import ensure, whole_number
-from fbgemm_gpu.ops.tbe._layout import DTYPES, Feature, RowFormat, as_layout
+from fbgemm_gpu.ops.tbe._layout import FORMATS, Feature, RowFormat, as_layout
 from fbgemm_gpu.ops.tbe._plan import UNPOOLED
-
-FORMATS = {dtype: format for format, dtype in DTYPES.items()}
 
 
 @dataclass(frozen=True)
@@ -103,6 +101,11 @@ class Tables:
 def row_extra(dtype: torch.dtype) -> int:
     """Rows of uint8 end in an FP32 scale and bias."""
     return 8 if dtype == torch.uint8 else 0
+
+
+def state_of(weights: Tensor) -> object:
+    """It changes with the values, unless they are written through `.data`."""
+    return weights.data_ptr(), 0 if weights.is_inference() else weights._version
 
 
 def zeros(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:

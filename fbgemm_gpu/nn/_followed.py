@@ -14,11 +14,12 @@ from torch.optim.optimizer import (
 
 from fbgemm_gpu._core.errors import ensure
 from fbgemm_gpu._core.locks import ForkSafeLock
+from fbgemm_gpu._core.tables import state_of
 from fbgemm_gpu._storage.changes import Changes
 from fbgemm_gpu._storage.keyed import stacked_spans
 from fbgemm_gpu._storage.stores import Ids, Mask
 from fbgemm_gpu.nn._collection import EmbeddingBagCollection
-from fbgemm_gpu.nn._parameters import followers, state_of
+from fbgemm_gpu.nn._parameters import followers
 
 KINDS = nn.Embedding, nn.EmbeddingBag, EmbeddingBagCollection
 

@@ -7,7 +7,7 @@ from typing import Any, SupportsIndex, TypeVar, cast
 import torch
 from torch import fx, nn
 
-from fbgemm_gpu._core.saved import is_exporting
+from fbgemm_gpu._core.saved import is_being_saved
 from fbgemm_gpu.nn._substitution import run_with_substitutes
 from fbgemm_gpu.nn._torchrec_layers import FORWARDS
 
@@ -63,12 +63,6 @@ class _Fused:
         return clone
 
 
-def _is_being_saved(arguments: tuple[Any, ...]) -> bool:
-    """Saved programs get the layers as they were written, which other tools know."""
-    is_symbolic = any(isinstance(argument, fx.Proxy) for argument in arguments)
-    return is_symbolic or is_exporting() or torch.jit.is_tracing()
-
-
 @cache
 def _fused_class(unfused: Any) -> Any:
     original = unfused.forward
@@ -79,7 +73,8 @@ def _fused_class(unfused: Any) -> Any:
 
     @wraps(original)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if not _is_being_saved((*args, *kwargs.values())):
+        # Saved programs get the layers as they were written, which other tools know.
+        if not is_being_saved(*args, *kwargs.values()):
             if replacement is None:
                 return run_with_substitutes(self, original, args, kwargs)
             if (result := replacement(self, *args, **kwargs)) is not None:

@@ -13,16 +13,16 @@ from fbgemm_gpu._core.derivatives import is_transformed
 from fbgemm_gpu._core.rows import Batch, InPlace, Rows
 from fbgemm_gpu._core.saved import is_being_saved
 from fbgemm_gpu._core.step import Step, sparse_gradient
-from fbgemm_gpu._core.tables import FORMATS, Tables
+from fbgemm_gpu._core.tables import Tables, state_of
 from fbgemm_gpu._script_classes import eager_call
 from fbgemm_gpu._storage.stacking import Stacking
 from fbgemm_gpu.kernels._memory import once_per_stream
 from fbgemm_gpu.ops._atomic import outside_inference_mode
+from fbgemm_gpu.ops._checks import FLOAT_DTYPES
 from fbgemm_gpu.ops.tbe._bounds import FATAL
-from fbgemm_gpu.ops.tbe._layout import features_of
+from fbgemm_gpu.ops.tbe._layout import FORMATS, features_of
 from fbgemm_gpu.ops.tbe._plan import UNPOOLED
 
-DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 Result = TypeVar("Result")
 Lookup = tuple[Tensor, Rows, Batch]  # with its output's gradient first
 Mask = Callable[[Batch, Tensor], tuple[Batch, Tensor]]
@@ -36,11 +36,6 @@ modules: "weakref.WeakSet[Any]" = weakref.WeakSet()
 # By the id of a weight, which its optimizer keeps alive.
 learners: "weakref.WeakValueDictionary[int, Learner]" = weakref.WeakValueDictionary()
 followers: "weakref.WeakSet[Any]" = weakref.WeakSet()  # each stream of deltas has one
-
-
-def state_of(weight: Tensor) -> object:
-    """It changes with the values, unless they are written through `.data`."""
-    return weight.data_ptr(), 0 if weight.is_inference() else weight._version
 
 
 def change_rows(weight: Tensor, change: Callable[[], object], rows: Callable[[], Tensor]) -> None:
@@ -58,7 +53,9 @@ def table_ids() -> set[int]:
 
 def has_kernels(weight: Tensor) -> bool:
     is_here = weight.is_cpu or weight.is_cuda
-    return is_here and weight.dtype in DTYPES and weight.is_contiguous() and weight.numel() > 0
+    return (
+        is_here and weight.dtype in FLOAT_DTYPES and weight.is_contiguous() and weight.numel() > 0
+    )
 
 
 def summed(gradient: Tensor) -> Tensor:
@@ -112,7 +109,7 @@ def outside_graph(call: Callable[..., Result], *arguments: Any) -> Result:
 
 def leaves_graph(module: Any) -> bool:
     """Inductor cannot add a sparse gradient to another, so a table that trains stays outside."""
-    if not torch.compiler.is_dynamo_compiling() or is_being_saved(None):
+    if not torch.compiler.is_dynamo_compiling() or is_being_saved():
         return False
     is_allowed, is_alone = _graph_breaks()
     if is_allowed and is_alone:  # a look at the weight would compile it again for every table

@@ -93,7 +93,7 @@ class CachedServing(QuantizedTables):
     @torch.jit.unused
     def _cached_prefetch(self, indices: Tensor, offsets: Tensor) -> None:
         module: Any = self
-        if module._is_remapped_by_array or module._is_remapped_by_hash:
+        if module._is_remapped:
             indices, offsets = module._remapped(indices, offsets)
         batch = Batch(indices, offsets, None, module.pooling_mode, module.bounds_check_mode_int)
         self._fresh_cache().prefetch(batch)

@@ -201,7 +201,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(CachedServing):
                     self.pooling_mode, bounds, own["bounds_check_warning"], True,
                     self._width, self._lookup_dtype,
                 )  # fmt: skip
-        if self._is_remapped_by_array or self._is_remapped_by_hash:
+        if self._is_remapped:
             indices, offsets = self._remapped(indices, offsets)
             bounds = 3  # NONE: all that is left to find is a damaged map, which must raise
         if self._is_cached and not torch.jit.is_scripting():
@@ -211,13 +211,13 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(CachedServing):
 
     def _restore_derived(self, was_meta: bool) -> None:
         super()._restore_derived(was_meta)
-        is_remapped = self._is_remapped_by_array or self._is_remapped_by_hash
         is_converted = self._is_requantized or self._is_nibbles
-        self._is_plain = self._is_on_host and not (is_remapped or is_converted or self._is_cached)
+        self._is_plain = self._is_on_host and not (
+            self._is_remapped or is_converted or self._is_cached
+        )
 
     def _has_a_row_for_each_id(self) -> bool:
-        is_remapped = self._is_remapped_by_array or self._is_remapped_by_hash
-        return self.weight_initialized and not is_remapped
+        return self.weight_initialized and not self._is_remapped
 
     def _lookup(
         self,
@@ -330,7 +330,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(CachedServing):
             for x in (update_table_indices, update_row_indices)
         )
         data = update_weights.to(self.current_device).flatten()
-        if self._is_remapped_by_array or self._is_remapped_by_hash:
+        if self._is_remapped:
             strides = self._table_layout[:, 4].to(rows.device)
             tables, rows, data = _remapping.remapped_updates(
                 tables, rows, data, strides, self._rows_of

@@ -178,7 +178,8 @@ class QuantizedTables(CacheViews, TableModule):
             dims = [d for d, own in zip(self._tables.dims, self._types, strict=True) if own == kind]
             setattr(self, name, max(dims, default=0))
         self._is_remapped_by_array = self.get_buffer("index_remappings_array").numel() > 0
-        self._is_remapped_by_hash = self.get_buffer("index_remapping_hash_table").numel() > 0
+        is_hashed = self.get_buffer("index_remapping_hash_table").numel() > 0
+        self._is_remapped = self._is_remapped_by_array or is_hashed
 
     def _set_remapping(self, buffers: dict[str, Tensor]) -> None:
         for name, tensor in buffers.items():

@@ -14,7 +14,7 @@ INT8_EMB_ROW_DIM_OFFSET = 8
 _Member = TypeVar("_Member", bound=enum.Enum)
 
 
-def _member_named(kind: type[_Member], key: str) -> _Member:
+def member_named(kind: type[_Member], key: str) -> _Member:
     members = {member.name.lower(): member for member in kind}
     if key not in members:
         raise ValueError(f"{kind.__name__} is one of {', '.join(members)}, not {key!r}")
@@ -36,7 +36,7 @@ class EmbeddingLocation(enum.IntEnum):
 
     @classmethod
     def from_str(cls, key: str) -> "EmbeddingLocation":
-        return _member_named(cls, key)
+        return member_named(cls, key)
 
     @classmethod
     def from_device_and_clf(
@@ -78,7 +78,7 @@ class PoolingMode(enum.IntEnum):
 
     @classmethod
     def from_str(cls, key: str) -> "PoolingMode":
-        return _member_named(cls, key)
+        return member_named(cls, key)
 
 
 class BoundsCheckMode(enum.IntEnum):

@@ -3,6 +3,8 @@
 import enum
 from typing import NamedTuple
 
+from fbgemm_gpu._compat.options.embedding import member_named
+from fbgemm_gpu._core.errors import ensure
 from fbgemm_gpu._pickling import published_in
 
 
@@ -17,10 +19,7 @@ class BackendType(enum.IntEnum):
     @classmethod
     def from_str(cls, key: str) -> "BackendType":
         """The member whose name in lower case is `key`."""
-        members = {member.name.lower(): member for member in cls}
-        if key not in members:
-            raise ValueError(f"a back end is one of {', '.join(members)}, not {key!r}")
-        return members[key]
+        return member_named(cls, key)
 
 
 # The fields that each value of an option needs. Those of a strategy hold one entry per table.
@@ -49,20 +48,14 @@ _STRATEGY_NEEDS: dict[int, tuple[str, ...]] = {
 }
 
 
-def _require(condition: object, message: str) -> None:
-    # Callers catch AssertionError, and an `assert` would vanish under `python -O`.
-    if not condition:
-        raise AssertionError(message)
-
-
 def _check_needs(policy: "EvictionPolicy", option: str, needs: dict[int, tuple[str, ...]]) -> None:
     choice = getattr(policy, option)
-    _require(choice in needs, f"{option} must be 0 to {max(needs)}, not {choice}")
+    ensure(choice in needs, f"{option} must be 0 to {max(needs)}, not {choice}")
     values = {name: getattr(policy, name) for name in needs[choice]}
     missing = [name for name, value in values.items() if value is None]
-    _require(not missing, f"{option}={choice} needs {' and '.join(missing)}")
+    ensure(not missing, f"{option}={choice} needs {' and '.join(missing)}")
     sizes = {name: len(v) for name, v in values.items() if isinstance(v, list | tuple)}
-    _require(len(set(sizes.values())) <= 1, f"these need one entry per table each: {sizes}")
+    ensure(len(set(sizes.values())) <= 1, f"these need one entry per table each: {sizes}")
 
 
 class EvictionPolicy(NamedTuple):
@@ -102,7 +95,7 @@ class EvictionPolicy(NamedTuple):
         _check_needs(self, "eviction_trigger_mode", _TRIGGER_NEEDS)
         if self.eviction_trigger_mode == 1:
             steps = self.eviction_step_intervals
-            _require(steps and steps > 0, f"eviction_step_intervals must be positive, not {steps}")
+            ensure(steps and steps > 0, f"eviction_step_intervals must be positive, not {steps}")
         if self.eviction_trigger_mode != 0:
             _check_needs(self, "eviction_strategy", _STRATEGY_NEEDS)
 
@@ -172,8 +165,8 @@ class KVZCHParams(NamedTuple):
     def validate(self) -> None:
         """Raises AssertionError if the fields contradict each other."""
         ranges, sizes = len(self.bucket_offsets or ()), len(self.bucket_sizes or ())
-        _require(ranges == sizes, f"bucket_offsets has {ranges} entries, but bucket_sizes {sizes}")
-        _require(
+        ensure(ranges == sizes, f"bucket_offsets has {ranges} entries, but bucket_sizes {sizes}")
+        ensure(
             self.enable_optimizer_offloading or not self.backend_return_whole_row,
             "backend_return_whole_row needs enable_optimizer_offloading",
         )

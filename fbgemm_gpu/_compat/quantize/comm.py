@@ -11,6 +11,7 @@ from torch import Tensor
 from fbgemm_gpu._compat.options.formats import SparseType
 from fbgemm_gpu._compat.quantize import casts as _casts
 from fbgemm_gpu._compat.quantize.mx4 import fp32_to_mx4, mx4_to_float
+from fbgemm_gpu._core.errors import UsageError
 from fbgemm_gpu._pickling import published_in
 from fbgemm_gpu.ops._mx4_codec import Mx4Format, RoundingMode
 from fbgemm_gpu.ops.fp8_rowwise import rowwise_bytes
@@ -38,10 +39,6 @@ def none_throws(optional: _T | None, message: str = "Unexpected `None`") -> _T:
     if optional is None:
         raise AssertionError(message)
     return optional
-
-
-class _RaggedLengthError(RuntimeError, AssertionError):
-    """FBGEMM raises the one type for rows, and the other for MX4 groups."""
 
 
 @dataclass
@@ -229,7 +226,7 @@ def _count(length: int, size: int) -> int:
     if torch.compiler.is_compiling():
         torch._check(length % size == 0)
     elif length % size != 0:
-        raise _RaggedLengthError(
+        raise UsageError(
             f"a length of {length} is not a multiple of {size}, the run that shares a scale"
         )
     return length // size

@@ -13,7 +13,6 @@ from fbgemm_gpu._compat import observers, optimizers, placement
 from fbgemm_gpu._compat import options as c
 from fbgemm_gpu._compat.cache_views import CacheViews, derived, of_cache
 from fbgemm_gpu._compat.controls import OptimizerControls
-from fbgemm_gpu._compat.lookups import TrainableTables
 from fbgemm_gpu._compat.monitors import TBEStatsReporterConfig
 from fbgemm_gpu._compat.multiplexers import TBEInputMultiplexerConfig
 from fbgemm_gpu._compat.options.cache import CacheAlgorithm, MultiPassPrefetchConfig
@@ -22,6 +21,7 @@ from fbgemm_gpu._compat.options.optimizer_types import EmbOptimType
 from fbgemm_gpu._compat.training import checkpoints, options
 from fbgemm_gpu._compat.training.buffers import MEMORIES, FlatBuffers, keeping_type
 from fbgemm_gpu._compat.training.options import RESParams
+from fbgemm_gpu._compat.training.programs import SavedPrograms
 from fbgemm_gpu._compat.variable_batch import BatchSizes, VBEMetadata, generate_vbe_metadata
 from fbgemm_gpu._compat.writeback import only_first_gradients
 from fbgemm_gpu._core.accumulation import Accumulator, Passes, packed
@@ -40,12 +40,9 @@ from fbgemm_gpu.ops._atomic import at_once
 from fbgemm_gpu.ops._gpu_runtime import in_stream
 from fbgemm_gpu.ops.tbe._layout import of_fixed_shape
 from fbgemm_gpu.ops.tbe._optimizers import EQUAL, STATE_NAMES, Rule
-from fbgemm_gpu.ops.tbe.blocks import flat_sizes
 from fbgemm_gpu.ops.tbe.reset import pruned_rows
 
 ops = torch.ops.fbgemm
-torch.fx.wrap("flat_sizes")
-torch.fx.wrap("_refuse_output")
 
 # Assigning one of these remakes the step.
 _OPTIONS = (
@@ -54,12 +51,7 @@ _OPTIONS = (
 )
 
 
-def _refuse_output(output: Tensor | None, starts: Tensor | None) -> None:
-    if output is not None or starts is not None:
-        raise NotImplementedError("a saved program takes no vbe_output: use torch.compile")
-
-
-class SplitTableBatchedEmbeddingBagsCodegen(OptimizerControls, CacheViews, TrainableTables):
+class SplitTableBatchedEmbeddingBagsCodegen(OptimizerControls, CacheViews, SavedPrograms):
     """Many embedding tables, looked up in one call and updated during the backward pass.
 
     The tables start as zeros. The manual's page on training describes every option.
@@ -97,21 +89,6 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizerControls, CacheViews, Train
     enable_raw_embedding_streaming = use_mtia = lock_cache_line = False
     accumulated_gradients = derived(lambda m: packed(m._accumulator.pending))
 
-    # TorchScript reads these as constants.
-    _is_cached = derived(lambda m: m._cache_options is not None)
-    _is_fused = derived(lambda m: m._optimizer.rule is not None)
-    _counts_steps = derived(lambda m: m._optimizer.counts_steps)
-    _has_ensemble = derived(lambda m: m.optimizer == EmbOptimType.ENSEMBLE_ROWWISE_ADAGRAD)
-    _max_gradient = derived(lambda m: m._optimizer_args.gradient_limit)
-    _refusal = derived(lambda m: m._why_programs_cannot_train())
-    __constants__ = (
-        "_is_cached",
-        "_is_fused",
-        "_counts_steps",
-        "_has_ensemble",
-        "_max_gradient",
-        "_refusal",
-    )
     __jit_unused_properties__ = ("optimizer_args", "step", "frozen_tables")
     _PARTS = (
         "_step",
@@ -123,7 +100,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizerControls, CacheViews, Train
         "lxu_cache_weights",
     )
     __jit_ignored_attributes__ = (
-        *TrainableTables.__jit_ignored_attributes__,
+        *SavedPrograms.__jit_ignored_attributes__,
         *("_compiled", "_observers", "_accumulator", "_cache", "_optimizer"),
         *("split_optimizer_states", "get_optimizer_state", "get_optimizer_buffer", "get_states"),
         *("get_learning_rate", "set_learning_rate", "set_optimizer_step", "flush"),
@@ -462,96 +439,6 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizerControls, CacheViews, Train
                     f"{indices.numel()} indices"
                 )
             return self._step(*call, self.training)
-
-    def _why_programs_cannot_train(self) -> str:
-        if self.gradient_accumulation_steps != 1:
-            return "gradient_accumulation_steps"
-        if self._extra.use_writeback_bwd_prehook:
-            return "use_writeback_bwd_prehook"
-        return "a weights_precision of INT8" * (self.weights_precision == SparseType.INT8)
-
-    def _state(self, name: str) -> Tensor | None:
-        if name not in self._flat_names:
-            return None
-        if torch.jit.is_scripting():  # which cannot read an attribute by a computed name
-            flat = {
-                "weights": [self.weights_dev, self.weights_host, self.weights_uvm],
-                "momentum1": [self.momentum1_dev, self.momentum1_host, self.momentum1_uvm],
-                "momentum2": [self.momentum2_dev, self.momentum2_host, self.momentum2_uvm],
-                "prev_iter": [self.prev_iter_dev, self.prev_iter_host, self.prev_iter_uvm],
-                "row_counter": [self.row_counter_dev, self.row_counter_host, self.row_counter_uvm],
-            }
-            place = ["dev", "host", "uvm"].index(self._flat_names[name].split("_")[-1])
-            return flat[name][place]  # type: ignore[return-value]
-        else:
-            return self._flat(name)
-
-    def _saved_forward(
-        self,
-        indices: Tensor,
-        offsets: Tensor,
-        per_sample_weights: Tensor | None,
-        wanted: Tensor | None,
-        sizes: list[list[int]] | None,
-        output: Tensor | None,
-        starts: Tensor | None,
-    ) -> Tensor:
-        if self._is_cached:
-            raise NotImplementedError(
-                "a saved program cannot hold the cache of MANAGED_CACHING tables: load their "
-                "state_dict into a module without one, or use fbgemm_gpu.deploy"
-            )
-        _refuse_output(output, starts)
-        weights, dims = self._state("weights"), self._feature_dims
-        assert weights is not None
-        if not self._is_fused:
-            return torch.ops.fbgemm._tbe_differentiable_lookup(
-                weights,
-                self._layout,
-                dims,
-                int(self.pooling_mode),
-                self.bounds_check_mode_int,
-                self.bounds_check_warning,
-                self.output_dtype,
-                indices,
-                offsets,
-                per_sample_weights,
-                wanted,
-                flat_sizes(sizes, len(dims)),
-                None,
-            )
-        return torch.ops.fbgemm._tbe_fused_lookup(
-            weights,
-            self._layout,
-            dims,
-            int(self.pooling_mode),
-            self.bounds_check_mode_int,
-            self.bounds_check_warning,
-            self.output_dtype,
-            indices,
-            offsets,
-            per_sample_weights,
-            wanted,
-            flat_sizes(sizes, len(dims)),
-            self.placeholder_autograd_tensor,
-            self._settings,
-            self.learning_rate_tensor,
-            self.rounding,
-            self.iter if self._counts_steps else None,
-            self.max_counter,
-            self._state("momentum1"),
-            None if self._has_ensemble else self._state("momentum2"),
-            self._state("prev_iter") if self.training or not self._decays_globally else None,
-            self._state("row_counter"),
-            self._state("momentum2") if self._has_ensemble else None,
-            self._schedule if self.training else None,
-            self._max_counter_period,
-            self._max_gradient,
-            self._decays_globally and self.training,
-            self._refusal,
-            self.skipped_rows,
-            self._frozen,
-        )
 
     def prefetch(
         self,

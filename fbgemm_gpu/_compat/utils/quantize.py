@@ -4,14 +4,15 @@ import torch
 from torch import Tensor
 
 from fbgemm_gpu._compat.options.formats import FP8QuantizationConfig, SparseType
+from fbgemm_gpu._compat.placement import FLOAT_OUTPUTS
 from fbgemm_gpu._compat.utils.devices import to_device
+from fbgemm_gpu._storage.delta import quantized
 
-_FLOATS = (SparseType.FP32, SparseType.FP16, SparseType.BF16)
 _INTEGERS = (SparseType.INT8, SparseType.INT4, SparseType.INT2)
 
 
 def _require_row_format(weight_ty: SparseType) -> None:
-    if weight_ty not in (allowed := (*_FLOATS, SparseType.FP8, *_INTEGERS)):
+    if weight_ty not in (allowed := (*FLOAT_OUTPUTS, SparseType.FP8, *_INTEGERS)):
         raise RuntimeError(
             f"weight_ty must be one of {', '.join(map(str, allowed))}, not {weight_ty}"
         )
@@ -35,17 +36,13 @@ def quantize_embs(
     """
     _require_row_format(weight_ty)
     weight = weight.detach()
-    if weight_ty in _FLOATS:
+    if weight_ty in FLOAT_OUTPUTS:
         rows = weight.to(weight_ty.as_dtype(), copy=True, memory_format=torch.contiguous_format)
         return rows.view(torch.uint8), None
     if weight_ty == SparseType.FP8:
         return torch.ops.fbgemm.FloatToHFP8Quantized(weight, *_fp8_format(fp8_config)), None
-    if weight_ty == SparseType.INT8:
-        packed = torch.ops.fbgemm.FloatToFused8BitRowwiseQuantized(weight)
-        scale_bias = packed[:, -8:].clone(memory_format=torch.contiguous_format).view(torch.float32)
-        return packed[:, :-8], scale_bias.half().view(torch.uint8)
-    packed = torch.ops.fbgemm.FloatToFusedNBitRowwiseQuantizedSBHalf(weight, weight_ty.bit_rate())
-    return packed[:, :-4], packed[:, -4:]
+    rows = quantized(weight, weight_ty.as_int())
+    return rows[:, 4:], rows[:, :4]
 
 
 def dequantize_embs(
@@ -57,7 +54,7 @@ def dequantize_embs(
 ) -> Tensor:
     """The inverse of :func:`quantize_embs`. FP16 and BF16 keep their dtype; the rest give FP32."""
     _require_row_format(weight_ty)
-    if weight_ty in _FLOATS:
+    if weight_ty in FLOAT_OUTPUTS:
         table = weights.clone(memory_format=torch.contiguous_format).view(weight_ty.as_dtype())
     elif weight_ty == SparseType.FP8:
         table = torch.ops.fbgemm.HFP8QuantizedToFloat(weights, *_fp8_format(fp8_config)[:2])
@@ -87,5 +84,5 @@ def fake_quantize_embs(
     """
     if weight_ty not in _INTEGERS:
         weights.copy_(quantize_embs(dequant_weights, weight_ty, fp8_config)[0])
-    if weight_ty not in _FLOATS:
+    if weight_ty not in FLOAT_OUTPUTS:
         dequant_weights.copy_(dequantize_embs(weights, scale_shift, weight_ty, use_cpu, fp8_config))

@@ -26,9 +26,9 @@ from fbgemm_gpu.deploy._plan.steps import (
     float_values,
 )
 from fbgemm_gpu.deploy._plan.weights import Table
+from fbgemm_gpu.ops._checks import FLOAT_DTYPES, INDEX_DTYPES
 
-FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-INTEGERS = (torch.int32, torch.int64)
+FLOATS, INTEGERS = FLOAT_DTYPES, INDEX_DTYPES
 # A request may bring these, if the model only converts them. They are read as FP32.
 CONVERTED = (torch.float64, torch.uint8, torch.int8, torch.int16)
 # Beyond this, lists of cells cost more than PyTorch's own kernels.
@@ -50,6 +50,11 @@ def rule(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
 def ensure(condition: object, reason: str) -> None:
     if not condition:
         raise Unsupported(reason)
+
+
+def ensure_within_items(elements: Tensor, dims: Any) -> None:
+    items = elements & 3
+    ensure(torch.equal(items.amin(dims), items.amax(dims)), "it mixes the items of a batch")
 
 
 class Cells(Tensor):

@@ -14,6 +14,7 @@ from fbgemm_gpu.deploy._lowering.cells import (
     Cells,
     Tracer,
     ensure,
+    ensure_within_items,
     rule,
 )
 from fbgemm_gpu.deploy._lowering.lookups import indexed_rows
@@ -57,8 +58,7 @@ def _move_within_items(tracer: Tracer, data: Cells, *args: Any, **kwargs: Any) -
     dims = [-2, -1]
     if tracer.operator.overloadpacket.__name__ == "roll":
         dims = (args[1] if len(args) > 1 else kwargs.get("dims")) or list(range(data.dim()))
-    items = data.elements & 3
-    ensure(torch.equal(items.amin(dims), items.amax(dims)), "it mixes the items of a batch")
+    ensure_within_items(data.elements, dims)
     return _move(tracer, data, *args, **kwargs)
 
 

@@ -10,9 +10,7 @@ from torch import Tensor
 from fbgemm_gpu.deploy._lowering.cells import INTEGERS, Cells, Groups, Tracer, ensure, rule
 from fbgemm_gpu.deploy._plan.steps import Combine, Kind, Lookup, Step, float_codes
 from fbgemm_gpu.deploy._plan.weights import Table
-from fbgemm_gpu.ops.tbe._layout import DTYPES, Feature
-
-_FORMATS = {dtype: format for format, dtype in DTYPES.items()}
+from fbgemm_gpu.ops.tbe._layout import FORMATS, Feature
 
 
 def shared(tracer: Tracer, table: Table) -> Table:
@@ -22,9 +20,9 @@ def shared(tracer: Tracer, table: Table) -> Table:
 
 def plain_table(tracer: Tracer, weight: Tensor) -> Table:
     ensure(not isinstance(weight, Cells), "its table depends on the request")
-    ensure(weight.dtype in _FORMATS and weight.numel(), f"its table is empty, or {weight.dtype}")
+    ensure(weight.dtype in FORMATS and weight.numel(), f"its table is empty, or {weight.dtype}")
     rows = weight.flatten().view(torch.uint8).view(len(weight), -1)
-    feature = Feature(0, 0, len(weight), weight.shape[1], rows.shape[1], _FORMATS[weight.dtype])
+    feature = Feature(0, 0, len(weight), weight.shape[1], rows.shape[1], FORMATS[weight.dtype])
     return shared(tracer, Table(tracer.name, None, rows, feature))
 
 

@@ -15,6 +15,7 @@ from fbgemm_gpu.deploy._lowering.cells import (
     Groups,
     Tracer,
     ensure,
+    ensure_within_items,
     is_constant,
     rule,
 )
@@ -38,8 +39,7 @@ def _moved(
     """``move(data, index)``, where `index` counts along `dim`."""
     ensure(index.dtype in INTEGERS, "it picks by a mask that depends on the request")
     elements, named = tracer.elements(data, data.dtype), tracer.elements(index, torch.int64)
-    items = elements & 3
-    ensure(torch.equal(items.amin(dim), items.amax(dim)), "it mixes the items of a batch")
+    ensure_within_items(elements, dim)
     choices = [move(elements, torch.full(index.shape, i)) for i in range(data.shape[dim])]
     # Moving the indices themselves shows which of them each result obeys.
     sizes = [*data.movedim(dim, -1).shape[:-1], -1]
@@ -88,8 +88,7 @@ def _scatter(
     data, index = data.movedim(dim, -1), index.movedim(dim, -1)
     ensure(not more and data.shape[:-1] == index.shape[:-1], "there is no native scatter like it")
     ensure(not is_constant(index), "it scatters by constants")
-    items = tracer.elements(index, torch.int64) & 3
-    ensure(torch.equal(items.amin(-1), items.amax(-1)), "it mixes the items of a batch")
+    ensure_within_items(tracer.elements(index, torch.int64), -1)
     for i, is_hit in enumerate(_is_at(tracer, index, data.shape[-1]).unbind(-2)):
         value = new.movedim(dim, -1)[..., i : i + 1] if isinstance(new, Tensor) else new
         data = torch.where(is_hit, data + value if adds else value, data).to(data.dtype)

@@ -16,6 +16,7 @@ from fbgemm_gpu.deploy._lowering.cells import (
     Groups,
     Tracer,
     ensure,
+    ensure_within_items,
     is_constant,
     rule,
 )
@@ -221,8 +222,7 @@ def _reduce(
 @rule("cumsum")
 def _running_sum(tracer: Tracer, x: Tensor, dim: int, dtype: Any = None) -> Tensor:
     x = x.to(dtype or (x.dtype if x.is_floating_point() else torch.int64)).movedim(dim, -1)
-    items = tracer.elements(x, x.dtype) & 3
-    ensure(torch.equal(items.amin(-1), items.amax(-1)), "it mixes the items of a batch")
+    ensure_within_items(tracer.elements(x, x.dtype), -1)
     for gap in (1 << power for power in range((x.shape[-1] - 1).bit_length())):
         x = torch.cat([x[..., :gap], x[..., gap:] + x[..., :-gap]], -1)
     return x.movedim(-1, dim)

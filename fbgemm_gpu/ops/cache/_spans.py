@@ -6,9 +6,8 @@ from torch import Tensor
 from fbgemm_gpu.ops._checks import InputError, require, require_dtype
 from fbgemm_gpu.ops._registry import operator, shape_of, without_gradient
 from fbgemm_gpu.ops.tbe._codecs import encode
-from fbgemm_gpu.ops.tbe._layout import DTYPES
+from fbgemm_gpu.ops.tbe._layout import FORMATS
 
-_FORMATS = {dtype: format for format, dtype in DTYPES.items()}
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Rows that change their type pass through a copy, of this many at most.
 _CONVERTED_AT_ONCE = 1 << 16
@@ -49,10 +48,10 @@ def _(*tensors: Tensor) -> None:
 
 
 def _converted(values: Tensor, dtype: torch.dtype, is_stochastic: bool) -> Tensor:
-    if dtype.itemsize > values.itemsize or dtype not in _FORMATS:
+    if dtype.itemsize > values.itemsize or dtype not in FORMATS:
         return values.to(dtype)
     noise = torch.randint(2**32, values.shape, device=values.device) if is_stochastic else None
-    return encode(_FORMATS[dtype], values.float(), noise)
+    return encode(FORMATS[dtype], values.float(), noise)
 
 
 def move_rows(

@@ -31,6 +31,7 @@ DTYPES: dict[int, torch.dtype] = {
     RowFormat.E4M3FN: torch.float8_e4m3fn,
     RowFormat.E4M3FNUZ: torch.float8_e4m3fnuz,
 }
+FORMATS = {dtype: format for format, dtype in DTYPES.items()}
 
 
 def row_bytes(format: int, dim: int, scale_bias_bytes: int) -> int:
