@@ -26,9 +26,12 @@ def _bags_of(name: str, batch: Any) -> Bags:
         raise KeyError(f"the batch lacks the feature {name!r}") from None
     if isinstance(given, Tensor):
         return given[:, None] if given.dim() == 1 else given, None, None
-    if isinstance(given, tuple | list):
+    parts = given if isinstance(given, tuple | list) else ()
+    if 0 < len(parts) <= 3 and all(isinstance(x, Tensor) for x in parts if x is not None):
         offsets, factors = (*given, None, None)[1:3]
         return given[0], offsets, factors
+    if not hasattr(given, "weights_or_none"):
+        ensure(False, f"{name} must be a tensor of ids, or tensors (ids, offsets[, weights])")
     return given.values(), given.offsets()[:-1], given.weights_or_none()
 
 

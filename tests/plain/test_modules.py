@@ -293,6 +293,8 @@ def test_named_features_are_looked_up_together(mode, way):
     [
         ({"user": T([5, 0])}, "has 5 rows"),
         ({"user": T([1])}, "batch sizes differ"),
+        ({"user": [1, 2]}, "user must be a tensor"),
+        ({"user": T([1, 2]).numpy()}, "user must be a tensor"),
         ({"history": (T([1, 2]), T([1, 2]))}, "start at 0"),
         ({"history": (T([1, 2]), T([0, 3]))}, "offsets"),
         ({"history": (T([1, 2]), T([0, 1]), T([1.0]))}, "history has ids"),

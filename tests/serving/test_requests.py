@@ -1,6 +1,7 @@
 """Requests that are wrong, odd, large or simultaneous."""
 
 import copy
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -89,8 +90,9 @@ def test_an_items_bits_depend_on_no_other_item_or_thread(width):
 
 
 def test_an_optimized_model_is_not_copied(wide):
-    with pytest.raises(TypeError, match="use save"):
-        copy.deepcopy(wide[1])
+    for duplicate in copy.deepcopy, pickle.dumps:
+        with pytest.raises(TypeError, match="use save"):
+            duplicate(wide[1])
 
 
 def precisions(served):

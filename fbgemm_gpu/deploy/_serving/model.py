@@ -4,7 +4,7 @@ import json
 import os
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
@@ -108,6 +108,9 @@ class OptimizedModel:
         for function, inputs, _ in self._stages:
             values += function(*[values[number] for number in inputs])
         return self._result.rebuilt([values[number] for number in self._outputs])
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("an optimized model cannot be pickled or copied: use save() and load()")
 
     def __repr__(self) -> str:
         steps = self.steps

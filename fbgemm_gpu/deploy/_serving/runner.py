@@ -7,7 +7,7 @@ import warnings
 import weakref
 from collections.abc import Sequence
 from functools import cache
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -65,9 +65,6 @@ class NativeModel:
             _check(_library().fbgemm_model_view(parts, len(source), ctypes.byref(self.handle)))
         # At exit, other threads may still be serving.
         weakref.finalize(self, _library().fbgemm_model_close, self.handle).atexit = False
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("an optimized model cannot be pickled or copied: use save() and load()")
 
     def description(self) -> bytes:
         size = ctypes.c_size_t()
