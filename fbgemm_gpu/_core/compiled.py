@@ -5,7 +5,6 @@ write to a token, so a compiler neither drops, repeats nor reorders them. They n
 number of this process, and so are never saved.
 """
 
-import weakref
 from itertools import count
 from typing import Any
 
@@ -15,6 +14,7 @@ from torch import Tensor
 from fbgemm_gpu._core import scaling
 from fbgemm_gpu._core.rows import Tensors
 from fbgemm_gpu._core.step import Step
+from fbgemm_gpu._weak import WeakValues, when_collected
 from fbgemm_gpu.ops._atomic import outside_inference_mode
 from fbgemm_gpu.ops._checks import output_dtype_of
 from fbgemm_gpu.ops._registry import script_helper
@@ -24,7 +24,7 @@ from fbgemm_gpu.ops.tbe.blocks import BatchSizes, check_ranks, flat_sizes, neste
 ops = torch.ops.fbgemm
 _WRITES_TO_LEAVES = torch.__version__ >= "2.13"  # in a compiled backward pass
 _numbers = count()
-_steps: "weakref.WeakValueDictionary[int, Step]" = weakref.WeakValueDictionary()
+_steps: WeakValues[Step] = WeakValues()
 # By ticket: where a forward pass's autograd graph ends, and the sample weights that it reaches.
 _graphs: dict[int, tuple[Any, Tensor | None]] = {}
 
@@ -76,7 +76,7 @@ def _forward(
     ticket = token.new_tensor([number := next(_numbers)])
     if found.grad_fn is not None:
         _graphs[number] = torch.autograd.graph.get_gradient_edge(found), factors
-        weakref.finalize(ticket.untyped_storage(), _graphs.pop, number)
+        when_collected(ticket.untyped_storage(), _graphs.pop, number)
     return found.detach() if output is None else found.new_empty(0), ticket
 
 

@@ -2,9 +2,10 @@
 
 import _thread
 import os
-import weakref
 
-_LOCKS: "weakref.WeakSet[ForkSafeLock]" = weakref.WeakSet()
+from fbgemm_gpu._weak import WeakValues
+
+_LOCKS: "WeakValues[ForkSafeLock]" = WeakValues()
 
 
 class ForkSafeLock(_thread.RLock):  # type: ignore[misc]

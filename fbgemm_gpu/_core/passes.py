@@ -1,10 +1,11 @@
 """Puts updates off until the backward pass ends, so that all of it sees the same rows."""
 
-import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
+
+from fbgemm_gpu._weak import WeakValues
 
 NO_PASS = -1
 
@@ -15,12 +16,12 @@ class _Pass(dict[Hashable, tuple[Callable[[list[Any]], None], list[Any]]]):
     task: int
 
     def __call__(self) -> None:
-        del _passes[self.task]
+        _passes.discard(self.task)
         for finish, items in self.values():
             finish(items)
 
 
-_passes: "weakref.WeakValueDictionary[int, _Pass]" = weakref.WeakValueDictionary()
+_passes: WeakValues[_Pass] = WeakValues()
 
 
 def _running() -> _Pass:

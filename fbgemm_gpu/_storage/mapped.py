@@ -1,6 +1,5 @@
 """Rows in memory: one row map holds their weights, their states and their usage."""
 
-import weakref
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
 
@@ -13,6 +12,7 @@ from fbgemm_gpu._core.rows import Rows
 from fbgemm_gpu._storage.records import USAGE, FirstValues, RecordLayout
 from fbgemm_gpu._storage.rowmap import FREE, NO_IDS, RowMap, chunks, empty_map
 from fbgemm_gpu._storage.stores import Ids, Mask, Records, distinct, without_tables
+from fbgemm_gpu._weak import WeakValues
 from fbgemm_gpu.ops._atomic import outside_inference_mode
 from fbgemm_gpu.ops.tbe._layout import Feature, as_layout
 
@@ -44,7 +44,7 @@ class MappedRows:
     ) -> None:
         self.layout, self.size, self.create, self.tables = layout, layout.size, create, tables
         self.lock = ForkSafeLock()
-        self.watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
+        self.watchers: WeakValues[Watcher] = WeakValues()
         self.on_edit: Callable[[Ids, Records], None] | None = None  # before part of one is set
         self.planes = [name for name in layout.fields if name != USAGE or keeps_usage_apart]
         self.map = self.new_map()

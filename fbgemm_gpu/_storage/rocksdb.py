@@ -20,6 +20,7 @@ import numpy as np
 
 from fbgemm_gpu._storage.folder import Commit, Folder
 from fbgemm_gpu._storage.stores import Ids, Mask, Records, StorageError, paired
+from fbgemm_gpu._weak import WeakValues
 
 # Each row of a call is a Python object for a moment, so calls are kept to this many.
 _CHUNK = 2048
@@ -28,7 +29,7 @@ _READERS, _LEAST_SHARE = 4, 256
 # Larger or more memtables are no faster, and count against the process's memory.
 _LARGEST_MEMTABLE, _MOST_MEMTABLES = 16 << 20, 3
 _FEW_FILES = 16
-_DATABASES: "weakref.WeakSet[_Database]" = weakref.WeakSet()
+_DATABASES: "WeakValues[_Database]" = WeakValues()
 
 
 class Tuning(NamedTuple):

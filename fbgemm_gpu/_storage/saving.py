@@ -10,7 +10,14 @@ import torch
 from torch import Tensor
 
 from fbgemm_gpu._core.errors import UsageError, ensure
-from fbgemm_gpu._core.saving import FORMAT_VERSION, STAMP, resizable, stamped, version_problem
+from fbgemm_gpu._core.saving import (
+    FORMAT_VERSION,
+    STAMP,
+    resizable,
+    stamped,
+    unstamped,
+    version_problem,
+)
 from fbgemm_gpu._pickling import PickledModule
 from fbgemm_gpu._storage.mapped import MappedRows
 from fbgemm_gpu._storage.records import as_bytes
@@ -189,9 +196,9 @@ class KeyedModule(PickledModule):
             return stamped(state | {"_saved": self._entries()})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        ensure(not (problem := version_problem(state)), str(problem))
-        super().__setstate__({k: v for k, v in state.items() if k not in ("_saved", STAMP)})
+        saved = (state := unstamped(state)).pop("_saved")
+        super().__setstate__(state)
         self._build()
         if (place := vars(self).pop("_place", None)) is not None:
             self._move(place.device)
-        self._restore(state["_saved"])
+        self._restore(saved)

@@ -7,7 +7,6 @@ one native call. So an interrupt or a full disk loses none, and the next call ca
 
 import _thread
 import threading
-import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -24,6 +23,7 @@ from fbgemm_gpu._storage.records import USAGE, FirstValues, RecordLayout
 from fbgemm_gpu._storage.rocksdb import RocksStore, require_own_process
 from fbgemm_gpu._storage.rowmap import RowMap, chunks, empty_map, times_of
 from fbgemm_gpu._storage.stores import Ids, Mask, Records, StorageError, distinct
+from fbgemm_gpu._weak import when_collected
 from fbgemm_gpu.ops._atomic import at_once
 
 # In the cache, a row's usage is the batch that last used it, below a count of its updates.
@@ -72,13 +72,14 @@ class StoredRows(MappedRows):
         self.notes: Callable[[], dict[str, Any]] = dict  # what is committed with the rows
         self.on_search: Callable[[Tensor, Ids], None] | None = None  # ids, and those not cached
         self.is_open = True
+        self.on_close: list[Callable[[], object]] = []
         self._clock = self._placed_at = self._upsets = self._warm_batches = self._waiting = 0
         self._unwritten: deque[tuple[Ids, Records]] = deque()
         self._reading: _Reading | None = None
         # A thread for each reading would leave its large buffers in one malloc arena after another.
         self._readings: SimpleQueue[_Reading | None] = SimpleQueue()
         self._reader = _thread.start_new_thread(_read_in_turn, (self._readings,))
-        weakref.finalize(self, self._readings.put, None).atexit = False
+        when_collected(self, self._readings.put, None)
 
     @property
     def version(self) -> object:
@@ -289,3 +290,5 @@ class StoredRows(MappedRows):
                 self.is_open = False
                 self._readings.put(None)
                 self.store.close()
+                for call in self.on_close:
+                    call()

@@ -31,6 +31,7 @@ from fbgemm_gpu.deploy._serving.model import OptimizedModel, description_of
 from fbgemm_gpu.deploy._serving.pytorch import EagerModel
 from fbgemm_gpu.deploy._serving.signature import Signature
 from fbgemm_gpu.deploy._serving.trees import tree_of
+from fbgemm_gpu.ops._atomic import outside_inference_mode
 from fbgemm_gpu.ops._checks import InputError, require
 
 
@@ -80,7 +81,7 @@ def optimize(
         is_known = key in known or (key[-1:].isdigit() and key.rpartition(".")[0] in known)
         require(is_known, f"precision names {key!r}, but the model has no such module or weight")
     asked = {key.removesuffix(".weight"): value for key, value in asked.items()}
-    with in_eval_mode(model), torch.inference_mode(False), torch.no_grad():
+    with in_eval_mode(model), outside_inference_mode(), torch.no_grad():
         return _optimized(model, call_of(model, example_inputs), _Settings(asked, tolerance))
 
 

@@ -5,12 +5,12 @@ a launch nor a copy.
 """
 
 import warnings
-import weakref
 from collections import defaultdict, deque
 
 import torch
 from torch import Tensor
 
+from fbgemm_gpu._weak import when_collected
 from fbgemm_gpu.kernels._memory import is_capturing, shared
 from fbgemm_gpu.ops._checks import InputError
 
@@ -37,7 +37,7 @@ class Faults:
         self._entries = host.numpy()
         self._entries[:] = 0
         self.was_asked = False  # by a check that the same call made before its lookup
-        weakref.finalize(self, spare.append, (host, self.record)).atexit = False
+        when_collected(self, spare.append, (host, self.record))
 
     def report(self, waits: bool = False) -> None:
         """Raises the first fault since the last report, of those that the GPU has come to."""

@@ -37,7 +37,7 @@ def _moves_only_rows(optimizer: Any, group: dict[str, Any]) -> bool:
 
 @torch._disable_dynamo
 def _tell(method: str, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    for follower in list(followers):
+    for follower in followers:
         getattr(follower, method)(optimizer, any((*args[1:], *kwargs.values())))
 
 

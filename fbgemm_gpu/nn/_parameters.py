@@ -1,6 +1,5 @@
 """Tables that are ordinary parameters: their step, their sparse gradient, and who takes it."""
 
-import weakref
 from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any, Protocol, TypeVar
@@ -16,6 +15,7 @@ from fbgemm_gpu._core.step import Step, sparse_gradient
 from fbgemm_gpu._core.tables import Tables, state_of
 from fbgemm_gpu._script_classes import eager_call
 from fbgemm_gpu._storage.stacking import Stacking
+from fbgemm_gpu._weak import WeakValues
 from fbgemm_gpu.kernels._memory import once_per_stream
 from fbgemm_gpu.ops._atomic import outside_inference_mode
 from fbgemm_gpu.ops._checks import FLOAT_DTYPES
@@ -32,23 +32,23 @@ class Learner(Protocol):
     def _update_in_backward(self, weight: Tensor, lookups: list[Lookup]) -> None: ...
 
 
-modules: "weakref.WeakSet[Any]" = weakref.WeakSet()
+modules: WeakValues[Any] = WeakValues()
 # By the id of a weight, which its optimizer keeps alive.
-learners: "weakref.WeakValueDictionary[int, Learner]" = weakref.WeakValueDictionary()
-followers: "weakref.WeakSet[Any]" = weakref.WeakSet()  # each stream of deltas has one
+learners: "WeakValues[Learner]" = WeakValues()
+followers: WeakValues[Any] = WeakValues()  # each stream of deltas has one
 
 
 def change_rows(weight: Tensor, change: Callable[[], object], rows: Callable[[], Tensor]) -> None:
     """Makes a change outside an optimizer's step, and tells the followers which rows it touched."""
     before = state_of(weight) if followers else None
     change()
-    for follower in list(followers) if before else ():
+    for follower in followers if before else ():
         follower.moved(weight, before, rows)
 
 
 def table_ids() -> set[int]:
     """Those of all weights that get a sparse gradient."""
-    return {id(module._parameters.get("weight")) for module in list(modules) if module.sparse}
+    return {id(module._parameters.get("weight")) for module in modules if module.sparse}
 
 
 def has_kernels(weight: Tensor) -> bool:

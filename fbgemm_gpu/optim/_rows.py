@@ -90,7 +90,7 @@ class RowsOptimizer(Optimizer):
         for parameter in self.param_groups[number]["params"]:
             self._places[parameter] = number, len(self._places)
             # A parameter answers to the optimizer that took it last.
-            parameters.learners.pop(id(parameter), None)
+            parameters.learners.discard(id(parameter))
             if self._in_backward:
                 parameters.learners[id(parameter)] = self
 

@@ -34,7 +34,8 @@ def _close_for_good(rows: StoredRows, prepare: Callable[[], None]) -> None:
 def close_with(module: nn.Module, rows: StoredRows, prepare: Callable[[], None]) -> None:
     # `Finalize` also runs as a worker of multiprocessing ends. At the end of a program it would
     # come too late: PyTorch drops its operators in a `weakref.finalize`, which is older than this.
-    weakref.finalize(module, Finalize(module, _close_for_good, (rows, prepare), exitpriority=0))
+    closing = Finalize(module, _close_for_good, (rows, prepare), exitpriority=0)
+    rows.on_close += closing.cancel, weakref.finalize(module, closing).detach
 
 
 class CacheCopies:

@@ -119,7 +119,7 @@ class Partition:
 
     def _place(self, node: fx.Node) -> None:
         try:
-            with torch.inference_mode():
+            with torch._C._InferenceMode(True):
                 self._lower(node, recipe_for(node, self.graph))
         except Unsupported as reason:
             self.reasons[node] = str(reason)

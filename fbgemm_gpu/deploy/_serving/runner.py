@@ -4,7 +4,6 @@ import ctypes
 import os
 import struct
 import warnings
-import weakref
 from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fbgemm_gpu import _native
+from fbgemm_gpu._weak import when_collected
 from fbgemm_gpu.ops._checks import INDEX_DTYPES, InputError, require
 
 _TYPES = {torch.float32: 0, torch.int32: 1, torch.int64: 2}
@@ -64,7 +64,7 @@ class NativeModel:
             parts = struct.pack(f"{len(words)}Q", *words)
             _check(_library().fbgemm_model_view(parts, len(source), ctypes.byref(self.handle)))
         # At exit, other threads may still be serving.
-        weakref.finalize(self, _library().fbgemm_model_close, self.handle).atexit = False
+        when_collected(self, _library().fbgemm_model_close, self.handle)
 
     def description(self) -> bytes:
         size = ctypes.c_size_t()
