@@ -118,6 +118,15 @@ def test_second_format_still_opens(tmp_path):
         assert_equal(everything(own.eval()), expected)
 
 
+def test_a_pickled_table_brings_its_states():
+    window, *expected = torch.load(FIXTURE / "listed-table-2.pt", weights_only=False)
+    module = stored(SHAPES, kv_zch_params=KVZCHParams())
+    module.split_embedding_weights()[0][1].copy_(window)
+    weights, _, _, usage = module.split_embedding_weights()
+    found = [weights[1].full_tensor(), usage[1], module.split_optimizer_states()[1]]
+    assert_equal(found, expected)
+
+
 def test_tables_may_each_declare_all_ids(tmp_path):
     shapes = [(2**63 - 1, 4)] * 3
     module = trained(tmp_path, shapes, kv_zch_params=KVZCHParams())

@@ -1,6 +1,7 @@
 """TorchRec's compute kernels for tables beyond a GPU's memory: unified, cached, stored, virtual."""
 
 import copy
+import io
 import shutil
 import tempfile
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed import checkpoint
 from torch.distributed.optim import _apply_optimizer_in_backward
 from torchrec.distributed import batched_embedding_kernel, sharding_plan
 from torchrec.distributed.global_settings import set_propogate_device
@@ -136,6 +138,25 @@ def test_key_value_kernel(kind):
             assert all(state.local_shards()[0].tensor.any() for state in states.values())
 
 
+@on_two_ranks
+def load_into_stores(folder):
+    """From column-wise shards, so that each is read into a part of a store."""
+    model = Model(tables_of("pooled"))
+    saved = Sharded(model, "column_wise", RowWiseAdagrad, SETTINGS).model
+    checkpoint.save(saved.state_dict(), checkpoint_id=folder / "fixed")
+    expected = saved(features := features_of(0, dist.get_rank()))
+    with in_stores(model, "key_value") as first, in_stores(model, "key_value") as second:
+        for own, source, target in (first, "fixed", "stored"), (second, "stored", "again"):
+            checkpoint.load(state := own.state_dict(), checkpoint_id=folder / source)
+            own.load_state_dict(state)
+            torch.testing.assert_close(own(features), expected)
+            checkpoint.save(own.state_dict(), checkpoint_id=folder / target)
+
+
+def test_distributed_checkpoints_of_the_key_value_kernel(tmp_path):
+    load_into_stores(folder=tmp_path)
+
+
 def local(sharded, table, part):
     (value,) = (v for name, v in sharded.state_dict().items() if name.endswith(f"{table}.{part}"))
     return value.local_shards()[0].tensor
@@ -159,12 +180,46 @@ def test_virtual_tables(kind, kernel):
         assert modules_of(sharded)[0].get_optimizer_state(None)[0]["momentum1"].shape == seen.shape
 
 
+def train_on(sharded, *steps):
+    for step in steps:
+        loss_of(outputs := sharded(features_of(step, dist.get_rank()))).backward()
+    return outputs
+
+
+@pytest.mark.parametrize("kernel", ["ssd_virtual_table", "dram_virtual_table"])
+@pytest.mark.parametrize("kind", ["pooled", "sequence"])
+@on_two_ranks
+def test_a_state_dict_brings_virtual_tables_back(kind, kernel):
+    model = Model(virtual_tables(kind, NoEvictionPolicy()))
+    with in_stores(model, kernel) as first, in_stores(model, kernel) as second:
+        train_on(first, 0, 1), train_on(second, 5)
+        second.load_state_dict(first.state_dict())
+        for part in "weight_id", "metadata":
+            torch.testing.assert_close(local(second, "users", part), local(first, "users", part))
+        torch.save(first.state_dict(), file := io.BytesIO())
+        copied = copy.deepcopy(second.state_dict())
+        expected = train_on(first, 2, 0, 1)
+        torch.testing.assert_close(train_on(second, 2, 0, 1), expected, rtol=0, atol=0)
+        first.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=False))
+        second.load_state_dict(copied)
+        for own in first, second:
+            assert modules_of(own)[0].step == 2
+            torch.testing.assert_close(train_on(own, 2, 0, 1), expected, rtol=0, atol=0)
+        local(first, "users", "weight").wrapped.base += 1
+        with pytest.raises(RuntimeError, match="use save_key_value_tables"):
+            second.load_state_dict(first.state_dict())
+
+
 def resumed_step(kernel, folder, step):
     """Loads the checkpoint before a step, and saves that after. Returns what it looked up."""
     model, ranks = Model(virtual_tables("pooled", NoEvictionPolicy())), dist.get_world_size()
     with mock.patch.object(models, "WORLD_SIZE", ranks), in_stores(model, kernel) as sharded:
         if step:
             load_key_value_tables(sharded, folder / str(step))
+            held = modules_of(sharded)[0].split_embedding_weights()[1]
+            assert sum(len(local(sharded, name, "weight_id")) for name in ROWS) == sum(
+                map(len, held)
+            )
         loss_of(outputs := sharded(features_of(0, 0))).backward()
         save_key_value_tables(sharded, folder / str(step + 1))
     return outputs

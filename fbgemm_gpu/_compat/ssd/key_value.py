@@ -1,7 +1,7 @@
 """Key-value tables: those that show only the rows that exist, and that evict rows."""
 
 import secrets
-import weakref
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,21 +13,26 @@ from fbgemm_gpu._compat.options.formats import SparseType
 from fbgemm_gpu._compat.options.optimizer_types import EmbOptimType, pad4
 from fbgemm_gpu._compat.options.storage import BackendType, EvictionPolicy, KVZCHParams
 from fbgemm_gpu._compat.ssd import eviction as _eviction
+from fbgemm_gpu._compat.ssd.materialized import PartiallyMaterializedTensor
 from fbgemm_gpu._compat.ssd.training_state import Split, StoredTrainingState
 from fbgemm_gpu._compat.ssd.usage import Usage
+from fbgemm_gpu._compat.ssd.virtual_tables import watch_for_owner
 from fbgemm_gpu._compat.ssd.whole_rows import HEADER_BYTES, WholeRows, state_places
-from fbgemm_gpu._compat.ssd.windows import PartiallyMaterializedTensor, StoredTable
+from fbgemm_gpu._compat.ssd.windows import StoredTable
 from fbgemm_gpu._core.errors import ensure, member_of, whole_number
 from fbgemm_gpu._storage import backends as _backends
+from fbgemm_gpu._storage.saving import Calls
 from fbgemm_gpu._storage.stored import StoredRows
 from fbgemm_gpu._storage.stores import Ids
+from fbgemm_gpu._weak import WeakValues
+from fbgemm_gpu.ops._atomic import at_once
 
 _TOO_TALL_TO_SHOW = 2**31
-_EVICTING: "weakref.WeakSet[KeyValueState]" = weakref.WeakSet()
+_EVICTING: "WeakValues[KeyValueState]" = WeakValues()
 
 
 def _evictions() -> list[_eviction.Eviction]:
-    sources = [module._source for module in list(_EVICTING)]
+    sources = [module._source for module in _EVICTING]
     return [
         source.eviction
         for source in sources
@@ -58,6 +63,9 @@ class KeyValueState(StoredTrainingState):
     optimizer: EmbOptimType
     weights_precision: SparseType
     iter: Tensor
+    _continued: Callable[[dict[str, Any]], Calls]
+    _description: Callable[[], dict[str, Any]]
+    _notes: Callable[[], dict[str, Any]]
     _staged: list[Staged] | None = None
 
     def _check_key_value(self, params: KVZCHParams | None) -> None:
@@ -110,6 +118,7 @@ class KeyValueState(StoredTrainingState):
             source.eviction = _eviction.Eviction(params.eviction_policy, *parts)
             source.lookups_make_rows = not params.embedding_cache_mode
             _EVICTING.add(self)
+            watch_for_owner()
 
     @property
     def _usage(self) -> Usage | None:
@@ -204,11 +213,29 @@ class KeyValueState(StoredTrainingState):
         if is_loading := not len(rows):
             rows = self._expected(number, table)
             words = np.zeros_like(rows)
-        table = replace(table, listed=rows)
+        kind = self._record_kind() | {"bytes": self._rows.size}
+        table = replace(table, listed=rows, notes={"kind": kind, "progress": self._notes()})
         if self.backend_return_whole_row:
             table = self._whole_rows(number, table, is_loading and len(rows) > 0)
         weights = PartiallyMaterializedTensor(table, is_virtual=True)
         return weights, _column(rows + table.base), _column(buckets), _column(words)
+
+    def _record_kind(self) -> dict[str, Any]:
+        description = self._description()
+        return {name: description[name] for name in ("optimizer", "record fields", "scores")}
+
+    def _resume(self, notes: dict[str, Any]) -> None:
+        """For rows that have just been loaded."""
+        at_once(*self._continued(notes))
+        assert self._source.eviction
+        self._source.eviction.restart()
+
+    def _load_table(self, number: int, saved: StoredTable) -> None:
+        """Replaces a table's rows by those that `split_embedding_weights` has shown."""
+        with self._rows.lock:
+            own = self._exported(number, self._table(number))[0].wrapped
+            if own.copy_from(saved):
+                self._resume((saved.notes or own.notes)["progress"])
 
     def split_embedding_weights(
         self, no_snapshot: bool = True, should_flush: bool = False

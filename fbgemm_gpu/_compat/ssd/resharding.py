@@ -2,7 +2,6 @@
 
 import json
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -10,7 +9,7 @@ from urllib.parse import quote
 import numpy as np
 from torch import nn
 
-from fbgemm_gpu._compat.ssd.training import SSDTableBatchedEmbeddingBags
+from fbgemm_gpu._compat.ssd.virtual_tables import forget_listed_rows, key_value_modules
 from fbgemm_gpu._core.errors import ensure
 from fbgemm_gpu._storage.folder import sync_all
 from fbgemm_gpu._storage.rowmap import chunks
@@ -19,32 +18,15 @@ from fbgemm_gpu._storage.rowmap import chunks
 FORMAT_VERSION = 1
 
 
-def _modules(module: nn.Module, path: str = "") -> Iterator[tuple[str, Any]]:
-    if isinstance(module, SSDTableBatchedEmbeddingBags) and module.kv_zch_params:
-        yield path, module
-    for name, child in module.named_children():
-        yield from _modules(
-            child, path if name in ("module", "_dmp_wrapped_module") else f"{path}{name}."
-        )
-    # TorchRec keeps its kernels out of the tree of modules.
-    for lookup in getattr(module, "_lookups", ()):
-        yield from ((path, found) for _, found in _modules(lookup))
-
-
 def _tables(model: nn.Module, directory: str | os.PathLike[str]) -> list[tuple[Path, Any, int]]:
     """Each table's folder, its module, and its number there."""
     tables = [
         (Path(directory, quote(f"{path}{name}", safe="")), module, table)
-        for path, module in _modules(model)
+        for path, module in key_value_modules(model)
         for table, name in enumerate(module.table_names or range(len(module.embedding_specs)))
     ]
     ensure(tables, "the model has no key-value table")
     return tables
-
-
-def _fields(module: Any) -> dict[str, Any]:
-    description = module._description()
-    return {name: description[name] for name in ("optimizer", "record fields", "scores")}
 
 
 def _own_ids(module: Any, table: int) -> range:
@@ -61,8 +43,8 @@ def _columns(module: Any, table: int) -> np.ndarray:
 def save_key_value_tables(model: nn.Module, directory: str | os.PathLike[str]) -> None:
     """Writes this rank's rows of each key-value table in a model, with their states and usage.
 
-    Every rank calls it between two steps, with the same new directory. TorchRec's own
-    `load_state_dict` passes over its virtual tables, so this is their checkpoint.
+    Every rank calls it between two steps, with the same new directory. Unlike a state dict,
+    this loads at any world size.
     """
     for folder, module, table in _tables(model, directory):
         rows, window = module._rows, module._table(table)
@@ -74,7 +56,7 @@ def save_key_value_tables(model: nn.Module, directory: str | os.PathLike[str]) -
             ids = window.existing()
             for part in chunks(len(ids), rows.size):
                 file.write(rows.read(window.pairs_of(ids[part]))[0].take(columns, 1))
-            notes = {"format": FORMAT_VERSION, "dimension": window.dim, **_fields(module)}
+            notes = {"format": FORMAT_VERSION, "dimension": window.dim, **module._record_kind()}
             notes |= {"rows": len(ids), "progress": module._notes()}
         (shard / "ids.bin").write_bytes((ids + window.base).tobytes())
         sync_all(shard)
@@ -99,7 +81,9 @@ def _checked_shards(folder: Path, module: Any, table: int) -> list[tuple[Path, d
             notes["format"] <= FORMAT_VERSION,
             f"{shard} has format {notes['format']}, but this release reads up to {FORMAT_VERSION}",
         )
-        for name, value in (_fields(module) | {"dimension": module._tables.dims[table]}).items():
+        for name, value in (
+            module._record_kind() | {"dimension": module._tables.dims[table]}
+        ).items():
             ensure(notes[name] == value, f"{shard} has {name} {notes[name]}, but the model {value}")
         for name, size in ("ids.bin", 8), ("rows.bin", len(_columns(module, table))):
             is_whole = (shard / name).stat().st_size == notes["rows"] * size
@@ -141,6 +125,7 @@ def load_key_value_tables(model: nn.Module, directory: str | os.PathLike[str]) -
                         stored = np.fromfile(file, np.uint8, len(local) * len(columns))
                         records[:, columns] = stored.reshape(len(local), -1)
                         rows.write(local, records)
-                module.iter.fill_(notes["progress"]["step"])
-                module._rounding[1] = notes["progress"]["updates"]
-            module._source.usage.forget_counts()
+                # Ranks that share a saved shard must not draw the same new rows.
+                seeds = {} if is_own else {"first_values": module._notes()["first_values"]}
+                module._resume(notes["progress"] | seeds)
+    forget_listed_rows(model)

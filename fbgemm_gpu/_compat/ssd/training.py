@@ -338,9 +338,11 @@ class SSDTableBatchedEmbeddingBags(OptimizerControls, KeyValueState):
                     saved == own, f"the checkpoint has {name} {saved}, but this module has {own}"
                 )
             notes, calls = progress["notes"], saving.restored_rows(rows, entries)
-        seed, lower, upper = notes["first_values"]
+        return calls + self._continued(notes)
+
+    def _continued(self, notes: dict[str, Any]) -> saving.Calls:
+        rows, (seed, lower, upper) = self._rows, notes["first_values"]
         return [
-            *calls,
             partial(
                 setattr, rows, "create", replace(rows.create, seed=seed, lower=lower, upper=upper)
             ),

@@ -9,14 +9,10 @@ from torch import Tensor
 
 from fbgemm_gpu._compat.optimizers import Optimizer
 from fbgemm_gpu._compat.options.storage import BackendType
+from fbgemm_gpu._compat.ssd.materialized import PartiallyMaterializedTensor
 from fbgemm_gpu._compat.ssd.pipeline import CacheCopies
 from fbgemm_gpu._compat.ssd.source import StackedSource
-from fbgemm_gpu._compat.ssd.windows import (
-    PartiallyMaterializedTensor,
-    RowDatabase,
-    StoredTable,
-    checked_ids,
-)
+from fbgemm_gpu._compat.ssd.windows import RowDatabase, StoredTable, checked_ids
 from fbgemm_gpu._core.errors import ensure
 from fbgemm_gpu._core.tables import Tables
 from fbgemm_gpu._storage.saving import KeyedModule

@@ -60,6 +60,9 @@ class WholeRows(StoredTable):
                 whole[part, there] = records[:, here]
         return values
 
+    def rest(self, part: slice) -> None:
+        """Whole rows hold it."""
+
     def _bytes(self, values: Tensor, count: int) -> Any:
         # Converting would spoil the header. Longer rows end in states that are not wanted.
         least = HEADER_BYTES // self.field.dtype.itemsize + self.table_dim

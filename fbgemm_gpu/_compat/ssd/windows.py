@@ -1,4 +1,4 @@
-"""What users get in place of a table that is too large to be a tensor."""
+"""Reads and writes a stored table by the ids that its users know."""
 
 from collections.abc import Iterator
 from dataclasses import astuple, dataclass, replace
@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch import Tensor
 
 from fbgemm_gpu._core.errors import ensure
 from fbgemm_gpu._storage.mapped import MappedRows
@@ -18,7 +17,7 @@ from fbgemm_gpu._storage.stores import Ids, Records, distinct, paired
 from fbgemm_gpu.ops._features import flat_integers, require_within
 from fbgemm_gpu.ops.cache.directory import leading_count
 
-_PICKLE_VERSION = 1
+_PICKLE_VERSION = 2
 
 
 def checked_ids(ids: Tensor, name: str, limit: int, first: int = 0) -> Ids:
@@ -57,6 +56,8 @@ class StoredTable:
     was_written: bool = False
     number: int = 0
     takes_any_id: bool = False
+    notes: dict[str, Any] | None = None  # of listed rows: their kind of record, and the step
+    saved_rest: Records | None = None  # of a pickle's listed rows
 
     @property
     def create(self) -> FirstValues:
@@ -112,10 +113,20 @@ class StoredTable:
         """In the order of the ids that users know."""
         return np.sort(self.source.ids_of(self.number) + (self.base - self.first_id)) - self.base
 
-    def copy_from(self, other: "StoredTable") -> None:
+    def rest(self, part: slice) -> Records | None:
+        """What follows the weights in the records of those listed rows: their states and usage."""
+        if self.saved_rest is not None:
+            return self.saved_rest[part]
+        if not (self.notes and self.target) or self.listed is None:
+            return None
+        records = self.source.read(self.pairs_of(self.listed[part]))[0]
+        return records[:, self.field.size(self.target.layout.dim) :]
+
+    def copy_from(self, other: "StoredTable") -> bool:
+        """Returns whether there was anything to copy."""
         # A loader that has written through the other has put its rows here already.
         if other.target is self.target and (other.was_written or other.source is self.source):
-            return
+            return False
         extents = [(own.base, own.rows, own.dim, own.listed is None) for own in (other, self)]
         ensure(
             extents[0] == extents[1], f"a table of {other.shape} cannot fill one of {self.shape}"
@@ -139,6 +150,10 @@ class StoredTable:
             rows = np.arange(self.rows)
         for part in chunks(len(rows), self.source.size):
             self.write(rows[part], other.read(rows[part]))
+            is_alike = self.notes and other.notes and self.notes["kind"] == other.notes["kind"]
+            if self.target and is_alike and (rest := other.rest(part)) is not None:
+                self.target.edit(self.pairs_of(rows[part]), rest, self.target.size - rest.shape[1])
+        return True
 
     def _range(self, dim: int, start: int, length: int) -> Ids:
         height = self.shape[0]
@@ -158,10 +173,23 @@ class StoredTable:
         """`start` is an id, even where `narrow` counts only the rows that exist."""
         self.write(replace(self, listed=None)._range(dim, start - self.base, length), weights)
 
+    def frozen(self) -> "StoredTable":
+        """In memory, one that shows the rows as they are now. Writes still go to the module."""
+        if type(self.source) is not MappedRows or self.source is not self.target:
+            return self
+        with self.source.lock:
+            copy = MappedRows(self.source.layout, self.create, self.source.tables)
+            ids = self.pairs_of(self.existing() if self.listed is None else self.listed)
+            for part in chunks(len(ids), copy.size):
+                copy.write(ids[part], self.source.whole(ids[part]))
+        return replace(self, source=copy, was_written=False)
+
     def packed(self) -> dict[str, Any]:
         """The rows that were ever written, and what makes the others."""
         ids = self.existing() + self.first_id
         readable = replace(self, is_readable=True)
+        parts = chunks(self.shape[0] if self.notes else 0, self.source.size)
+        rests = [torch.from_numpy(own) for own in map(self.rest, parts) if own is not None]
         return {
             "format": _PICKLE_VERSION,
             "extent": (self.first_id, self.rows, self.dim),
@@ -171,6 +199,8 @@ class StoredTable:
             "listed": None if self.listed is None else torch.from_numpy(self.listed),
             "base": self.base,
             "takes_any_id": self.takes_any_id,
+            "notes": self.notes,
+            "rest": torch.cat(rests) if rests else None,
         }
 
     @classmethod
@@ -186,7 +216,11 @@ class StoredTable:
         store = MappedRows(RecordLayout(dim, {"weights": (dtype, False)}), create, tables=1)
         store.write(paired(0, state["ids"].cpu().numpy()), as_bytes(state["weights"]))
         listed = None if state["listed"] is None else state["listed"].cpu().numpy()
-        options = {name: state.get(name, 0) for name in ("base", "takes_any_id")}
+        options: Any = {
+            name: state[name] for name in ("base", "takes_any_id", "notes") if name in state
+        }
+        if state.get("rest") is not None:
+            options["saved_rest"] = state["rest"].cpu().numpy()
         return cls(store, None, field, first, rows, dim, listed, **options)
 
 
@@ -228,119 +262,3 @@ class RowDatabase:
     def flush(self) -> None:
         """Commits the rows."""
         self._rows.commit()
-
-
-class PartiallyMaterializedTensor:
-    """A stored table of shape [rows, dim], read and written a window at a time.
-
-    It passes for an `nn.Parameter`. Copies share the store, and a pickle holds the written rows.
-    """
-
-    device, layout = torch.device("cpu"), torch.strided
-    grad = grad_fn = None
-    is_leaf, is_quantized, is_mps, is_sparse = True, False, False, False
-
-    def __init__(self, wrapped: Any, is_virtual: bool = False) -> None:
-        self.wrapped, self.is_virtual, self.requires_grad = wrapped, is_virtual, False
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return nn.Parameter
-
-    @property
-    def shape(self) -> torch.Size:
-        return torch.Size(self.wrapped.shape)
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.wrapped.field.dtype
-
-    def narrow(self, dim: int, start: int, length: int) -> Tensor:
-        """A copy of `length` rows. `dim` must be 0."""
-        return self.wrapped.narrow(dim, start, length)
-
-    def full_tensor(self) -> Tensor:
-        return self.narrow(0, 0, self.shape[0])
-
-    def get_weights_by_ids(self, ids: Tensor) -> Tensor:
-        return self.wrapped.get_weights_by_ids(ids)
-
-    def set_weights_and_ids(self, weights: Tensor, ids: Tensor) -> None:
-        self.wrapped.set_weights_and_ids(weights, ids)
-
-    def get_kvtensor_serializable_metadata(self) -> list[str]:
-        raise NotImplementedError(
-            "get_kvtensor_serializable_metadata describes FBGEMM's own files: pickle the table, "
-            "or use create_rocksdb_hard_link_snapshot()"
-        )
-
-    def isclose(
-        self, other: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
-    ) -> Tensor:
-        return torch.isclose(self.full_tensor(), other, rtol, atol, equal_nan)
-
-    def size(self, dim: int | None = None) -> Any:
-        return self.shape if dim is None else self.shape[dim]
-
-    def numel(self) -> int:
-        return self.shape.numel()
-
-    nelement = numel
-
-    def element_size(self) -> int:
-        return self.dtype.itemsize
-
-    def requires_grad_(self, requires_grad: bool = True) -> Any:
-        self.requires_grad = requires_grad
-        return self
-
-    def to(self, *args: Any, **kwargs: Any) -> Any:
-        return self
-
-    view = detach = to
-
-    def copy_(self, src: Any, non_blocking: bool = False) -> Any:
-        """Writes the rows of a tensor, or of another such table."""
-        table = self.wrapped
-        if type(src) is type(self):
-            table.copy_from(src.wrapped)
-        else:
-            table.write(table._range(0, 0, table.shape[0]), src.expand(table.shape))
-        return self
-
-    def is_floating_point(self) -> bool:
-        return True
-
-    def is_contiguous(self) -> bool:
-        return True
-
-    def is_pinned(self) -> bool:
-        return False
-
-    def is_meta(self, *args: Any, **kwargs: Any) -> bool:
-        return False
-
-    @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
-        if function is torch._has_compatible_shallow_copy_type:  # as `Module.to` asks
-            return True
-        if function in (torch.narrow, torch.detach, torch.numel):
-            return getattr(args[0], function.__name__)(*args[1:], **kwargs or {})
-        ensure(
-            not (function.__name__.endswith("_") and type(args[0]) is cls),
-            f"{function.__name__} cannot write to a stored table: use set_weights_and_ids",
-        )
-        args, kwargs = tree_map_only(lambda x: type(x) is cls, cls.full_tensor, (args, kwargs))
-        return function(*args, **kwargs or {})
-
-    def __deepcopy__(self, memo: Any) -> Any:
-        return type(self)(self.wrapped, self.is_virtual).requires_grad_(self.requires_grad)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return type(self), (None, self.is_virtual), self.wrapped.packed()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.wrapped = StoredTable.unpacked(state)
-
-
-PartiallyMaterializedTensor.__module__ = "fbgemm_gpu.tbe.ssd.utils.partially_materialized_tensor"

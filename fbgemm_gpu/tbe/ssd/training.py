@@ -19,9 +19,9 @@ from fbgemm_gpu._compat.options.optimizer_types import EmbOptimType as OptimType
 from fbgemm_gpu._compat.options.optimizer_types import pad4
 from fbgemm_gpu._compat.options.storage import BackendType, EvictionPolicy, KVZCHParams
 from fbgemm_gpu._compat.ssd.counters import DramKvPerfStat, DramSsdPerfStat
+from fbgemm_gpu._compat.ssd.materialized import PartiallyMaterializedTensor
 from fbgemm_gpu._compat.ssd.pipeline import ASSOC
 from fbgemm_gpu._compat.ssd.training import SSDTableBatchedEmbeddingBags
-from fbgemm_gpu._compat.ssd.windows import PartiallyMaterializedTensor
 from fbgemm_gpu._compat.training.buffers import apply_split_helper
 from fbgemm_gpu._compat.training.module import RESParams
 from fbgemm_gpu._compat.utils.unique import get_unique_indices_v2

@@ -1,3 +1,3 @@
 """FBGEMM's import path for the view of a table on an SSD."""
 
-from fbgemm_gpu._compat.ssd.windows import PartiallyMaterializedTensor
+from fbgemm_gpu._compat.ssd.materialized import PartiallyMaterializedTensor
