@@ -68,6 +68,16 @@ def test_follows_the_reference(name, isa):
     assert_follows_reference(module, CONFIGURATIONS[name], lambda: request(module, 3, 3))
 
 
+@pytest.mark.parametrize("precision", ["FP32", "FP16"])
+def test_wide_rows_follow_the_reference(precision, isa):
+    """Their widths cut the tiles and the groups of rows in every way."""
+    options = using("EXACT_ROWWISE_ADAGRAD", eps=0.01)
+    shapes = [(7, dim) for dim in (128, 192, 259, 640, 1030, 2050)]
+    stored = {"weights_precision": SparseType[precision], "stochastic_rounding": False}
+    module = trainer(shapes, **options, **stored)
+    assert_follows_reference(module, options, lambda: request(module, 4, 3), 2)
+
+
 @every_optimizer
 @pytest.mark.parametrize("kind", ["weighted_mean", "sequence", "variable"])
 def test_follows_the_reference_in_every_kind_of_batch(name, kind):

@@ -35,7 +35,8 @@ def awkward_values():
         / 2.0 ** torch.tensor([4, 8, 10, 11, 12, 20, 25, 26])[:, None]
     )
     special = torch.tensor([0, torch.inf, -torch.inf, torch.nan, 448, 464, 240, 65504, 65520, 3e38])
-    return torch.cat([sizes, ties, -ties, special.repeat(4)[None, :37]])
+    huge = torch.finfo(torch.float32).max / 2.0 ** torch.arange(0, 111, 3)[None]
+    return torch.cat([sizes, ties, -ties, huge, -huge, special.repeat(4)[None, :37]])
 
 
 @pytest.mark.parametrize("format", NARROW)

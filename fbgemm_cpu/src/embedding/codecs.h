@@ -8,7 +8,7 @@
 
 namespace fbgemm_cpu::FBGEMM_ISA {
 
-constexpr uint32_t kSignBit = 0x80000000, kExponentBits = 0x7f800000;
+constexpr uint32_t kSignBit = 0x80000000;
 
 // Stochastic rounding takes the top bits of `noise`: this many.
 constexpr int kNoiseBits = 13;
@@ -38,11 +38,13 @@ struct FloatCodec {
   template <class Lanes>
   FBGEMM_INLINE void encode(uint8_t* to, Floats x, Words noise, Lanes lanes) const {
     if constexpr (std::is_same_v<T, Half>) {
-      // Subnormal halves share the gap of 2^-14; the cap keeps infinity from making a NaN.
-      const Floats power =
-          min(max(Floats(Words(x) & kExponentBits), splat(0x1p-14f)), splat(32768));
-      const Floats signed_power = Floats(Words(power) | (Words(x) & kSignBit));
-      const Floats noisy = multiply_add(signed_power, noise_below(0x1p-10f, noise), x);
+      // Subnormal halves share the gap of 2^-14. Each maximum acts on numbers of one sign.
+      const auto larger = [](auto a, auto b) FBGEMM_INLINE_LAMBDA { return a > b ? a : b; };
+      const Words own = larger(Words(x), Words(splat(0x1p-14f)));
+      const Words raised = Words(larger(Ints(own), Ints(splat(-0x1p-14f))));
+      // The mask leaves a power of two below 2, so that no number overflows or becomes a NaN.
+      const Floats unit = Floats((raised - ((10 + kNoiseBits) << 23)) & 0xbf800000);
+      const Floats noisy = multiply_add(unit, to_floats(Ints(noise >> (32 - kNoiseBits))), x);
       store_truncated(reinterpret_cast<Half*>(to), noisy, lanes);
     } else {
       static_assert(std::is_same_v<T, BFloat16>);
@@ -147,7 +149,7 @@ struct Decoder {
   // Lanes past the row's end get its bias.
   template <class Lanes>
   FBGEMM_INLINE Floats values(const Codec& codec, int64_t column, Lanes lanes) const {
-    const Floats x = codec.decode(data + uint64_t(column) * Codec::kBits / 8, lanes);
+    const Floats x = codec.decode(data + (column * Codec::kBits >> 3), lanes);
     if constexpr (Codec::kIsScaled)
       return multiply_add(in_column_order<Codec::kBits>(x), scale, bias);
     return x;

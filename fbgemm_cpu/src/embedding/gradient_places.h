@@ -68,9 +68,12 @@ class GradientPlaces {
 
   void gather(const Stretch stretch, uint8_t* block) const {
     const int64_t bytes = stretch.feature->dim * size_, distance = prefetch_distance(bytes);
+    const auto prefetch = [&](int64_t bag) __attribute__((always_inline)) {
+      prefetch_bytes(data_ + stretch.place_of(std::min(bag, stretch.end - 1)) * size_, bytes);
+    };
     for (int64_t bag = stretch.first; bag < stretch.end; ++bag, block += bytes) {
-      const int64_t coming = std::min(bag + distance, stretch.end - 1);
-      prefetch_bytes(data_ + stretch.place_of(coming) * size_, bytes);
+      prefetch(bag + distance);
+      if (processor.drops_prefetches) prefetch(bag + kSecondDistance / 2);
       std::memcpy(block, data_ + stretch.place_of(bag) * size_, bytes);
     }
   }

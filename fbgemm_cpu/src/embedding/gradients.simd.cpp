@@ -8,7 +8,7 @@ FBGEMM_INLINE void sum_tile(const RowPointer* gradients, const float* weights, i
                             int64_t column, int64_t dim, float* sum) {
   const Tile<Codec, Vectors, Last> tile(Codec(Feature{}), column, dim);
   Floats sums[Vectors];
-  tile.sum(gradients, weights, 0, count, sums);
+  tile.template sum<false>(gradients, weights, 0, count, sums);
   // The workspace is padded, and a whole vector can be forwarded to the load that follows.
   tile.for_each([&](int v, auto)
                     FBGEMM_INLINE_LAMBDA { store(sum + column + v * kLanes, sums[v]); });
@@ -17,7 +17,11 @@ FBGEMM_INLINE void sum_tile(const RowPointer* gradients, const float* weights, i
 template <class Codec>
 [[gnu::noinline]] void sum_whole_tiles(const RowPointer* gradients, const float* weights,
                                        int64_t count, int64_t columns, float* sum) {
-  for (int64_t column = 0; column < columns; column += kTileColumns) {
+  int64_t column = 0;
+  for (; column + kWideVectors * kLanes <= columns; column += kWideVectors * kLanes) {
+    sum_tile<Codec, kWideVectors, All>(gradients, weights, count, column, columns, sum);
+  }
+  if (kWideVectors > kTileVectors && column < columns) {
     sum_tile<Codec, kTileVectors, All>(gradients, weights, count, column, columns, sum);
   }
 }
@@ -31,6 +35,12 @@ struct SumRows {
     sum_tile<Codec, Vectors, Last>(gradients, weights, count, column, dim, sum);
   }
 };
+
+template <class Codec>
+SumGradients summer_of(int64_t dim) {
+  if (dim % kTileColumns == 0) return sum_whole_tiles<Codec>;
+  return tile_kernel<SumRows, Codec>(dim % kTileColumns);
+}
 
 template <class Codec>
 void dot(const BagList& list, const float* gradient, int64_t stride, float* output) {
@@ -71,10 +81,9 @@ void dot(const BagList& list, const float* gradient, int64_t stride, float* outp
 }  // namespace
 
 SumGradients gradient_summer(FloatType type, int64_t dim) {
-  const int64_t columns = last_tile_columns(dim);
-  if (type == FloatType::fp32) return tile_kernel<SumRows, FloatCodec<float>>(columns);
-  if (type == FloatType::fp16) return tile_kernel<SumRows, FloatCodec<Half>>(columns);
-  return tile_kernel<SumRows, FloatCodec<BFloat16>>(columns);
+  if (type == FloatType::fp32) return summer_of<FloatCodec<float>>(dim);
+  if (type == FloatType::fp16) return summer_of<FloatCodec<Half>>(dim);
+  return summer_of<FloatCodec<BFloat16>>(dim);
 }
 
 void dot_bags(const BagList& bags, const float* gradient, int64_t stride, float* output) {

@@ -11,11 +11,19 @@ namespace fbgemm_cpu {
 // The address of a row. Null stands for a pruned one.
 using RowPointer = const uint8_t*;
 
-// Lists of rows have this many spare entries at their end, so prefetching needs no test.
-constexpr int kLookahead = 32;
-
 // How many rows ahead to prefetch: enough to cover the latency of memory. More is slower.
-constexpr int prefetch_distance(int64_t row_bytes) { return row_bytes <= 320 ? kLookahead : 16; }
+constexpr int kFarthest = 32;
+constexpr int prefetch_distance(int64_t row_bytes) { return row_bytes <= 320 ? kFarthest : 16; }
+
+// Where prefetches may be dropped, a row is asked for again this many rows ahead.
+constexpr int kSecondDistance = 10;
+
+// A prefetch that misses the TLB holds up the work behind it. So the first lines of this many rows
+// are asked for in one burst, in which their page walks overlap.
+constexpr int kBurst = 32;
+
+// Lists of rows have this many spare entries at their end, so prefetching needs no test.
+constexpr int kLookahead = kFarthest + kBurst;
 
 // A table up to this size is likely to stay in the cache between steps.
 constexpr int64_t kCachedBytes = 2 << 20;
@@ -30,14 +38,28 @@ template <int Level = kIntoL2>
 
 template <int Level>
 [[gnu::always_inline]] inline void prefetch_lines(const uint8_t* from, int64_t bytes) {
-  for (int64_t offset = 0; offset < bytes; offset += 64) prefetch_line<Level>(from + offset);
+  // Rows mostly start at a multiple of 4, so the last line holds their last 4 bytes.
+  for (int64_t offset = 0; offset < bytes - 4; offset += 64) prefetch_line<Level>(from + offset);
   prefetch_line<Level>(from + bytes - 1);
 }
 
-// Prefetches every cache line of `bytes` bytes, wherever they start.
+// Prefetches the cache lines of `bytes` bytes.
 [[gnu::always_inline]] inline void prefetch_bytes(const uint8_t* from, int64_t bytes) {
   processor.prefetches_into_l1 ? prefetch_lines<kIntoL1>(from, bytes)
                                : prefetch_lines<kIntoL2>(from, bytes);
+}
+
+// Prefetches `bytes` bytes from `offset` on, of the table rows that come some way after rows[i].
+// On Zen, the burst and the second request together make quantized lookups a fifth faster.
+[[gnu::always_inline]] inline void prefetch_after(const RowPointer* rows, int64_t i, int64_t offset,
+                                                  int64_t bytes) {
+  prefetch_bytes(rows[i + prefetch_distance(bytes)] + offset, bytes);
+  if (!processor.drops_prefetches) return;
+  prefetch_lines<kIntoL2>(rows[i + kSecondDistance] + offset, bytes);
+  if (i % kBurst == 0 && offset == 0) [[unlikely]] {
+#pragma GCC unroll 8
+    for (int k = 0; k < kBurst; ++k) prefetch_line(rows[i + kFarthest + k]);
+  }
 }
 
 // Bags of one feature. Bag b has the rows from bounds[b] up to bounds[b + 1].
@@ -65,6 +87,9 @@ constexpr int64_t padded(int64_t dim) { return (dim + 15) & -16; }
 using SumGradients = void (*)(const RowPointer* gradients, const float* weights, int64_t count,
                               int64_t dim, float* sum);
 
+// Rows are updated in groups of at most this many, whose summed gradients stay in L1.
+constexpr int64_t kGroupRows = 4, kGroupFloats = 2048;
+
 // Distinct rows of one table. Row r has the gradients from bounds[r] up to bounds[r + 1].
 struct RowList {
   const StackedTable* table;
@@ -74,7 +99,7 @@ struct RowList {
   const RowPointer* gradients;
   const float* weights;  // beside `gradients`, or null
   FloatType gradient_type;
-  float* workspace;  // room for three padded rows
+  float* workspace;  // room for three padded rows and kGroupFloats
 };
 
 struct Step;

@@ -82,7 +82,7 @@ void for_each_bag_list(Plan& plan, const uint8_t* weights, const Body& body) {
       }
     });
     std::fill_n(&rows[indices], kLookahead, indices ? rows[indices - 1] : weights);
-    for (int i = 0; i < kLookahead; ++i) prefetch_line(rows[i]);
+    for (int i = 0; i < kFarthest; ++i) prefetch_line(rows[i]);
     if (plan.is_pooled) {
       plan.offsets.visit([&](const auto* offsets) {
         std::transform(offsets + first, offsets + end + 1, bounds.data(),

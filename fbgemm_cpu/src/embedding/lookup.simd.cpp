@@ -17,7 +17,7 @@ struct PoolTile {
     for (int64_t bag = first_bag; bag < end_bag; ++bag, output += to.stride) {
       const int64_t begin = bags.bounds[bag], end = bags.bounds[bag + 1];
       Floats sums[Vectors];
-      tile.sum(bags.rows, bags.weights, begin, end, sums);
+      tile.template sum<true>(bags.rows, bags.weights, begin, end, sums);
       if (bags.mean && end - begin > 1) {
         const float share = 1.0f / (end - begin);
         tile.for_each([&](int v, auto) FBGEMM_INLINE_LAMBDA { sums[v] *= share; });
@@ -38,17 +38,26 @@ struct PoolTile {
 
 template <class Codec>
 void pool(const BagList& bags, const Destination& to) {
-  const int64_t dim = bags.feature->dim, last_column = dim - last_tile_columns(dim);
-  const auto last_tile = tile_kernel<PoolTile, Codec>(dim - last_column);
-  if (last_column == 0) return last_tile(bags, to, 0, bags.count, 0);
+  constexpr int kWideColumns = kWideVectors * kLanes;
+  const int64_t dim = bags.feature->dim;
+  // FP32 rows of a few lines arrive sooner in two passes, which keep more rows on their way.
+  const int64_t wide_end = Codec::kBits < 32 || dim > 512 ? dim - dim % kWideColumns : 0;
+  const auto pool_tiles = [&](int64_t first, int64_t end) {
+    int64_t column = 0;
+    for (; column < wide_end; column += kWideColumns) {
+      PoolTile<Codec, kWideVectors, All>::run(bags, to, first, end, column);
+    }
+    for (; column < dim; column += kTileColumns) {
+      const int64_t columns = std::min<int64_t>(dim - column, kTileColumns);
+      tile_kernel<PoolTile, Codec>(columns)(bags, to, first, end, column);
+    }
+  };
+  if (dim <= (wide_end ? kWideColumns : kTileColumns)) return pool_tiles(0, bags.count);
   // All tiles of a few rows are summed together, while the lines that they share are in L1.
   constexpr int kRowsTogether = 32;
   for (int64_t first = 0, end = 0; first < bags.count; first = end) {
     while (++end < bags.count && bags.bounds[end] - bags.bounds[first] < kRowsTogether) continue;
-    for (int64_t column = 0; column < last_column; column += kTileColumns) {
-      PoolTile<Codec, kTileVectors, All>::run(bags, to, first, end, column);
-    }
-    last_tile(bags, to, first, end, last_column);
+    pool_tiles(first, end);
   }
 }
 
@@ -57,9 +66,8 @@ FBGEMM_INLINE void decode_each(const BagList& bags, char* output, int64_t stride
   const RowPointer* rows = bags.rows + bags.bounds[0];
   const Codec codec(*bags.feature);
   const int64_t dim = bags.feature->dim, bytes = std::min<int64_t>(bags.feature->row_bytes(), 1024);
-  const int distance = prefetch_distance(bytes);
   for (int64_t i = 0, count = bags.count; i < count; ++i, output += stride) {
-    prefetch_bytes(rows[i + distance], bytes);
+    prefetch_after(bags.rows, bags.bounds[0] + i, 0, bytes);
     if (!rows[i]) [[unlikely]] {
       for_each_vector(dim,
                       [&](int64_t column, auto lanes) { store(output, column, Floats{}, lanes); });
@@ -116,10 +124,10 @@ bool find_rows(const uint8_t* weights, const Feature& feature, const Batch& batc
 
 void copy_rows(const BagList& bags, const Destination& to) {
   const RowPointer* rows = bags.rows + bags.bounds[0];
-  const int64_t bytes = bags.feature->row_bytes(), distance = prefetch_distance(bytes);
+  const int64_t bytes = bags.feature->row_bytes();
   char* output = to.data;
   for (int64_t i = 0; i < bags.count; ++i, output += to.stride) {
-    prefetch_bytes(rows[i + distance], std::min<int64_t>(bytes, 1024));
+    prefetch_after(bags.rows, bags.bounds[0] + i, 0, std::min<int64_t>(bytes, 1024));
     if (!rows[i]) {
       std::memset(output, 0, bytes);
     } else if (to.bypass_cache) {

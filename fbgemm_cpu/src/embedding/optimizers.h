@@ -1,6 +1,7 @@
 // The optimizers: each updates one row from its summed gradient. docs/training.md has the formulas.
 #pragma once
 
+#include <concepts>
 #include <utility>
 
 #include "embedding/row.h"
@@ -10,11 +11,24 @@
 
 namespace fbgemm_cpu::FBGEMM_ISA {
 
-// weights = kept * weights - rate * gradient
-FBGEMM_INLINE void descend(const Row& row, float kept, float rate) {
-  row.each(FBGEMM_COLUMNS {
-    c.set_weight(multiply_add(splat(-rate), c.gradient(), kept * c.weight()));
-  });
+// An optimizer that moves all of a row's weights by one formula returns it, and writes none.
+struct Descent {
+  FBGEMM_INLINE Floats operator()(Floats weight, Floats gradient) const {
+    return multiply_add(splat(-rate), gradient, kept * weight);
+  }
+
+  float kept, rate;
+};
+
+template <class Optimizer>
+concept Descends = requires(Row row, Step step) {
+  { Optimizer::apply(row, step.settings, step) } -> std::same_as<Descent>;
+};
+
+// Whether finding the Descent takes the row's weights.
+inline bool descent_reads_weights(const Step& step) {
+  return step.settings.decay == Decay::l2 || step.settings.max_norm > 0 ||
+         step.rule == Rule::cowclip;
 }
 
 FBGEMM_INLINE float weight_norm(const Row& row) {
@@ -44,8 +58,8 @@ FBGEMM_INLINE float rowwise_divisor(const Row& row, const Settings& o, float squ
 }
 
 struct Sgd {
-  FBGEMM_INLINE static void apply(const Row& row, const Settings& o, const Step&) {
-    descend(row, o.decay == Decay::l2 ? o.kept : 1, o.learning_rate);
+  FBGEMM_INLINE static Descent apply(const Row&, const Settings& o, const Step&) {
+    return {o.decay == Decay::l2 ? o.kept : 1, o.learning_rate};
   }
 };
 
@@ -61,7 +75,7 @@ struct Adagrad {
 };
 
 struct RowwiseAdagrad {
-  FBGEMM_INLINE static void apply(const Row& row, const Settings& o, const Step& step) {
+  FBGEMM_INLINE static Descent apply(const Row& row, const Settings& o, const Step& step) {
     float rate = o.learning_rate / rowwise_divisor(row, o, gradient_squares(row, o));
     float kept = o.decay == Decay::l2         ? 1 - rate * o.weight_decay
                  : o.decay == Decay::decouple ? o.kept
@@ -76,7 +90,7 @@ struct RowwiseAdagrad {
       kept *= shrink;
       rate *= shrink;
     }
-    descend(row, kept, rate);
+    return {kept, rate};
   }
 };
 
@@ -110,7 +124,7 @@ struct Counter {
     return rate * (rises ? std::clamp(factor, 1.0f, 10.0f) : std::clamp(factor, 0.1f, 1.0f));
   }
 
-  FBGEMM_INLINE static void apply(const Row& row, const Settings& o, const Step& step) {
+  FBGEMM_INLINE static Descent apply(const Row& row, const Settings& o, const Step& step) {
     const auto [gap, count] = count_visit(row, o, step);
     const float divisor = rowwise_divisor(row, o, gradient_squares(row, o));
     const float plain_rate = o.learning_rate / divisor;
@@ -130,12 +144,12 @@ struct Counter {
         kept = 1 - o.counter_halflife / count * o.weight_decay * decay_rate;
       }
     }
-    descend(row, kept, rate);
+    return {kept, rate};
   }
 };
 
 struct CowClip {
-  FBGEMM_INLINE static void apply(const Row& row, const Settings& o, const Step& step) {
+  FBGEMM_INLINE static Descent apply(const Row& row, const Settings& o, const Step& step) {
     const float count = count_visit(row, o, step).count, squares = gradient_squares(row, o);
     const float limit =
         count * std::max(o.weight_norm_coefficient * weight_norm(row), o.lower_bound);
@@ -144,7 +158,7 @@ struct CowClip {
     const float kept = o.decay == Decay::l2         ? 1 - rate * o.weight_decay
                        : o.decay == Decay::decouple ? o.kept
                                                     : 1;
-    descend(row, kept, rate);
+    return {kept, rate};
   }
 };
 
@@ -271,12 +285,12 @@ struct Ftrl {
 };
 
 struct RowwiseRmspropAr {
-  FBGEMM_INLINE static void apply(const Row& row, const Settings& o, const Step&) {
+  FBGEMM_INLINE static Descent apply(const Row& row, const Settings& o, const Step&) {
     float& mean = *row.state(kMomentum1);
     mean = o.ema_beta * mean + o.one_minus_ema_beta * row.gradient_squares * row.per_column;
     const float lost = o.learning_rate * o.ar_alpha * advance_prev_iter(row, o);
-    descend(row, std::max({1 - lost, o.min_shrinkage, 0.0f}),
-            o.learning_rate / (std::sqrt(mean) + o.eps));
+    return {std::max({1 - lost, o.min_shrinkage, 0.0f}),
+            o.learning_rate / (std::sqrt(mean) + o.eps)};
   }
 };
 

@@ -33,11 +33,20 @@ void distribute(const uint64_t* from, uint64_t* to, int64_t size, Digit digit, u
   for (uint32_t value = 0, start = 0; value < digit.values(); ++value) {
     start += std::exchange(counts[value], start);
   }
-  for (int64_t i = 0; i < size; ++i) {
-    const uint64_t entry = from[i];
-    to[counts[digit(entry)]++] = entry;
-    visit(entry);
-  }
+  const auto move = [&]<int Count>(const uint64_t* first) {
+    uint64_t entries[Count];
+    uint32_t places[Count];
+#pragma GCC unroll 4
+    for (int i = 0; i < Count; ++i) entries[i] = first[i];
+#pragma GCC unroll 4
+    for (int i = 0; i < Count; ++i) places[i] = counts[digit(entries[i])]++, visit(entries[i]);
+#pragma GCC unroll 4
+    for (int i = 0; i < Count; ++i) to[places[i]] = entries[i];
+  };
+  // A counter's load waits for the addresses of earlier stores, so those come in fours.
+  int64_t i = 0;
+  for (; i + 4 <= size; i += 4) move.template operator()<4>(from + i);
+  for (; i < size; ++i) move.template operator()<1>(from + i);
 }
 
 // Sorts the `size` entries that fill(buffer) writes into `sorted`, by `bits` bits from `shift` up.

@@ -16,6 +16,8 @@ constexpr int kTileVectors = 4;  // its conversions take many registers, and lon
 constexpr int kTileVectors = 8;
 #endif
 constexpr int kTileColumns = kTileVectors * kLanes;
+// With AVX2, one pass over the usual 128 columns beats two, though a few of its sums are in memory.
+constexpr int kWideVectors = kLanes == 8 ? 2 * kTileVectors : kTileVectors;
 
 // `Vectors` vectors from `column` on, of which the last has the lanes `Last`.
 template <class Codec, int Vectors, class Last>
@@ -41,6 +43,7 @@ struct Tile {
     body(Vectors - 1, last);
   }
 
+  template <bool InTable>
   FBGEMM_INLINE void sum(const RowPointer* rows, const float* weights, int64_t begin, int64_t end,
                          Floats (&sums)[Vectors]) const {
     // The narrowest masked load spans 16 bytes.
@@ -49,17 +52,23 @@ struct Tile {
     Floats biases = {};
     for_each([&](int v, auto) FBGEMM_INLINE_LAMBDA { sums[v] = Floats{}; });
     for (int64_t i = begin; i < end; ++i) {
-      prefetch_bytes(rows[i + prefetch_distance(kBytes)] + offset, kBytes);
+      // FP32 rows are bound by the rate of memory, and more requests only add to its queue.
+      InTable&& Codec::kBits < 32
+          ? prefetch_after(rows, i, offset, kBytes)
+          : prefetch_bytes(rows[i + prefetch_distance(kBytes)] + offset, kBytes);
       RowPointer row = rows[i];
       if (!row) [[unlikely]] {
         continue;
       }
-      Floats factor = splat(weights ? weights[i] : 1.0f);
+      Floats factor;
       if constexpr (Codec::kIsScaled) {
-        const Floats pair = codec.scale_and_bias(row) * factor;
+        Floats pair = codec.scale_and_bias(row);
+        if (weights) pair *= weights[i];
         biases += pair;
         factor = splat(pair[0]);
         row += codec.codes_offset;
+      } else {
+        factor = splat(weights ? weights[i] : 1.0f);
       }
       for_each([&](int v, auto lanes) FBGEMM_INLINE_LAMBDA {
         sums[v] =
@@ -120,8 +129,5 @@ FBGEMM_INLINE FourFloats dot_four(const Codec& codec, const RowPointer (&rows)[4
   for (int i = 4; i < kLanes; i += 4) total += FourFloats{x[i], x[i + 1], x[i + 2], x[i + 3]};
   return total;
 }
-
-// The columns of a row's last tile.
-constexpr int64_t last_tile_columns(int64_t dim) { return (dim - 1) % kTileColumns + 1; }
 
 }  // namespace fbgemm_cpu::FBGEMM_ISA

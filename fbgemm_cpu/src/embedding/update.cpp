@@ -29,7 +29,9 @@ int threads_for(const Plan& plan) {
 // One thread's lists, each with room for a part.
 struct Workspace {
   Workspace(int64_t dim, int64_t lookups, const GradientPlaces& places)
-      : vectors(3 * padded(dim)), parts(divide_up(lookups, kPart) + kLookahead), reader(places) {}
+      : vectors(3 * padded(dim) + kGroupFloats),
+        parts(divide_up(lookups, kPart) + kLookahead),
+        reader(places) {}
 
   Scratch<RowPointer> gradients{kPart + kLookahead};
   Scratch<float> weights{kPart};

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <tuple>
 
 #include "embedding/codecs.h"
@@ -24,23 +25,39 @@ class NarrowRows {
     });
   }
 
-  // Column c gets the noise a + b * c, which for random a and b is pairwise independent.
   [[gnu::noinline]] void narrow(const float* values, uint8_t* row, uint64_t noise_key) const {
+    rewrite(row, noise_key, [=](auto&, const uint8_t*, int64_t column, auto) FBGEMM_INLINE_LAMBDA {
+      return load(values + column);
+    });
+  }
+
+  // Needs no copy, and so one pass in place of three.
+  [[gnu::noinline]] void descend(uint8_t* row, const float* gradient, Descent descent,
+                                 uint64_t noise_key) const {
+    rewrite(row, noise_key,
+            [=](auto& codec, const uint8_t* at, int64_t column, auto lanes) FBGEMM_INLINE_LAMBDA {
+              return descent(codec.decode(at, lanes), load(gradient + column, lanes));
+            });
+  }
+
+ private:
+  // Column c gets the noise a + b * c, which for random a and b is pairwise independent.
+  template <class Values>
+  FBGEMM_INLINE void rewrite(uint8_t* row, uint64_t noise_key, Values values) const {
     const uint64_t bits = scramble(noise_key);
     const uint32_t noise_step = bits >> 32;
     Words noise = uint32_t(bits) + lane_numbers() * noise_step;
     const bool is_stochastic = is_stochastic_;
     with_own_codec([&, dim = dim_]<class Codec>(const Codec codec) FBGEMM_INLINE_LAMBDA {
       for_each_vector(dim, [&](int64_t column, auto lanes) FBGEMM_INLINE_LAMBDA {
-        uint8_t* to = row + column * (Codec::kBits / 8);
-        const Floats x = load(values + column);
-        is_stochastic ? codec.encode(to, x, noise, lanes) : codec.encode(to, x, lanes);
+        uint8_t* at = row + column * (Codec::kBits / 8);
+        const Floats x = values(codec, at, column, lanes);
+        is_stochastic ? codec.encode(at, x, noise, lanes) : codec.encode(at, x, lanes);
         noise += kLanes * noise_step;
       });
     });
   }
 
- private:
   template <class Body>
   FBGEMM_INLINE void with_own_codec(Body&& body) const {
     if (format_ == RowFormat::fp16) return body(std::get<0>(codecs_));
@@ -53,10 +70,8 @@ class NarrowRows {
   std::tuple<FloatCodec<Half>, FloatCodec<BFloat16>, Fp8Codec> codecs_;
 };
 
-// Past this, the processor's own prefetcher follows a row.
+// Past this, a row is not asked for far ahead.
 constexpr int64_t kPrefetchBytes = 1024;
-// Where prefetches may be dropped, a row is asked for again this many rows ahead.
-constexpr int kSecondDistance = 5;
 
 // A partial vector waits for every line that a whole one would cover, which on Zen 5 doubles the
 // time of a narrow row unless that line was prefetched too.
@@ -79,6 +94,16 @@ FBGEMM_INLINE float squares_of(const float* values, int64_t count) {
     sums[0] = multiply_add(x, x, sums[0]);
   });
   return sum_of((sums[0] + sums[1]) + (sums[2] + sums[3]));
+}
+
+// Fetches the next row and its gradient meanwhile, so that memory is never idle.
+[[gnu::noinline]] void descend_wide(const Row row, Descent descent, RowPointer next_row,
+                                    RowPointer next_gradient) {
+  row.each(FBGEMM_COLUMNS {
+    prefetch_line(next_row + 4 * c.column);
+    prefetch_line(next_gradient + 4 * c.column);
+    c.set_weight(descent(c.weight(), c.gradient()));
+  });
 }
 
 // A row of the table, with the addresses of its states.
@@ -132,38 +157,77 @@ int64_t update_with(const Step& step, const RowList& given) {
   const int gradient_distance = prefetch_distance(gradient_bytes);
 
   const bool is_narrow = feature.format != RowFormat::fp32;
+  const bool widens_for_descent = is_narrow && descent_reads_weights(step);
   const NarrowRows narrow_rows(feature, step.stochastic_rounding);
-  float* const copy = list.workspace + 2 * padded(row.dim);
+  float *const copy = list.workspace, *const sums = list.workspace + 2 * padded(row.dim);
   const uint64_t noise_key = step.noise_key + list.table->first_row;
 
   const bool skips_overflow = step.skips_overflow;
   int64_t skipped = 0;
-  for (int64_t r = 0; r < list.count; ++r) {
-    prefetch(list.rows[r + distance]);
-    if (asks_twice) prefetch(list.rows[r + kSecondDistance]);
-    row.number = list.rows[r];
-    uint8_t* stored = table + row.number * stride;
-    row.weights = is_narrow ? copy : reinterpret_cast<float*>(stored);
-    if (is_narrow) narrow_rows.widen(stored, copy);
+  // In a group, one row's root and division need not wait for those of the row before.
+  const int64_t room = padded(row.dim);
+  const int64_t group = std::clamp<int64_t>(kGroupFloats / room, 1, kGroupRows);
+  for (int64_t first = 0; first < list.count; first += group) {
+    const int64_t size = std::min(group, list.count - first), *numbers = list.rows + first;
+    if (first % kBurst < group) {
+      for (int r = 0; r < kBurst; ++r) prefetch_line(table + numbers[r + distance] * stride);
+    }
+    struct {
+      const float* gradient;  // null for a row that is skipped
+      float squares;
+      Descent descent;
+    } found[kGroupRows];
+    const auto turn_to = [&](int64_t r, bool widens) FBGEMM_INLINE_LAMBDA {
+      row.number = numbers[r];
+      row.gradient = found[r].gradient, row.gradient_squares = found[r].squares;
+      uint8_t* stored = table + row.number * stride;
+      row.weights = is_narrow ? copy : reinterpret_cast<float*>(stored);
+      if (widens) narrow_rows.widen(stored, copy);
+      return stored;
+    };
 
-    const int64_t begin = list.bounds[r], count = list.bounds[r + 1] - begin;
-    if (is_plain && count == 1) {
-      prefetch_bytes(list.gradients[begin + gradient_distance], gradient_bytes);
-      row.gradient = reinterpret_cast<const float*>(list.gradients[begin]);
-    } else {
-      const float* weights = list.weights ? list.weights + begin : nullptr;
-      sum(list.gradients + begin, weights, count, row.dim, list.workspace);
-      row.gradient = list.workspace;
+    for (int64_t r = 0; r < size; ++r) {
+      prefetch(numbers[r + distance]);
+      const int64_t begin = list.bounds[first + r], count = list.bounds[first + r + 1] - begin;
+      if (is_plain && count == 1) {
+        prefetch_bytes(list.gradients[begin + gradient_distance], gradient_bytes);
+        found[r].gradient = reinterpret_cast<const float*>(list.gradients[begin]);
+      } else {
+        const float* weights = list.weights ? list.weights + begin : nullptr;
+        sum(list.gradients + begin, weights, count, row.dim, sums + r * room);
+        found[r].gradient = sums + r * room;
+      }
+      found[r].squares = squares_of(found[r].gradient, row.dim);
+      if (!std::isfinite(found[r].squares) && skips_overflow) [[unlikely]] {
+        ++skipped;
+        found[r].gradient = nullptr;
+      } else if constexpr (Descends<Optimizer>) {
+        turn_to(r, widens_for_descent);
+        found[r].descent = Optimizer::apply(row, settings, step);
+      }
     }
-    row.gradient_squares = squares_of(row.gradient, row.dim);
-    if (!std::isfinite(row.gradient_squares) && skips_overflow) [[unlikely]] {
-      ++skipped;
-      continue;
+
+    for (int64_t r = 0; r < size; ++r) {
+      if (asks_twice) prefetch(numbers[r + kSecondDistance / 2]);
+      if (!found[r].gradient) [[unlikely]] {
+        continue;
+      }
+      uint8_t* stored = turn_to(r, is_narrow && !Descends<Optimizer>);
+      const auto key = [&]() FBGEMM_INLINE_LAMBDA {
+        return noise_key + (step.ids ? step.ids[row.number * step.id_stride] : row.number);
+      };
+      if constexpr (!Descends<Optimizer>) {
+        Optimizer::apply(row, settings, step);
+        if (is_narrow) narrow_rows.narrow(copy, stored, key());
+      } else if (const Descent descent = found[r].descent; is_narrow) {
+        narrow_rows.descend(stored, row.gradient, descent, key());
+      } else if (row.dim * 4 > kPrefetchBytes) {
+        descend_wide(row, descent, table + numbers[r + 1] * stride,
+                     list.gradients[list.bounds[first + r + 1]]);
+      } else {
+        row.each(FBGEMM_COLUMNS { c.set_weight(descent(c.weight(), c.gradient())); });
+      }
     }
-    Optimizer::apply(row, settings, step);
-    if (!is_narrow) continue;
-    const int64_t id = step.ids ? step.ids[row.number * step.id_stride] : row.number;
-    narrow_rows.narrow(copy, stored, noise_key + id);
   }
   return skipped;
 }

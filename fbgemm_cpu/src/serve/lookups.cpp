@@ -56,7 +56,7 @@ class RowList {
 
   void pool(std::span<const Lookup> lookups) {
     std::fill_n(&pointers_[size_], kLookahead, size_ ? pointers_[size_ - 1] : nullptr);
-    for (int i = 0; i < kLookahead; ++i) prefetch_line(pointers_[i]);
+    for (int i = 0; i < kFarthest; ++i) prefetch_line(pointers_[i]);
     const int64_t* bounds = bounds_.data();
     for (const Lookup& lookup : lookups) {
       const Feature& feature = request_.plan.tables[lookup.table].feature;
