@@ -65,15 +65,22 @@ def test_compiles_with_gradients():
     assert x.grad[:, 0].tolist() == [0, 1, 1]
 
 
+def test_a_large_selection_of_long_rows_is_whole(isa):
+    x, indices = torch.randn(9, 1100)[:, 3:1028], torch.randint(9, (2100,))
+    for _ in range(3):  # only memory that has been used before is written past the cache
+        assert torch.equal(fbgemm.index_select_dim0(x, indices), x[indices])
+
+
 @pytest.mark.parametrize("index", [3, -1, 2**40])
-def test_bad_indices_are_named(ops, index):
-    x, bad = torch.ones(3, 2), tensor([0, index])
+@pytest.mark.parametrize("width", [2, 512])
+def test_bad_indices_are_named(ops, index, width):
+    x, bad = torch.ones(3, width), tensor([0, index])
     with pytest.raises(RuntimeError, match=rf"indices\[1\] is {index}, outside \[0, 3\)"):
         ops.index_select_dim0(x, bad)
     with pytest.raises(RuntimeError, match=rf"indices_group\[1\]\[1\] is {index}"):
         ops.group_index_select_dim0([x, x], [tensor([0]), bad])
     with pytest.raises(RuntimeError, match=rf"indices of input\[0\]\[1\] is {index}"):
-        ops.batch_index_select_dim0(x, bad, [2], [3], [2])
+        ops.batch_index_select_dim0(x, bad, [2], [3], [width])
 
 
 @pytest.mark.parametrize(

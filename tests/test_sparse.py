@@ -45,9 +45,9 @@ def test_permute_matches_a_loop(bags, data):
     assert [r.tolist() for r in results] == [list(map(len, chosen)), flat(chosen), flat(chosen)]
 
 
-@given(bag_lists, st.integers(0, 9))
-def test_pack_matches_a_loop(bags, width):
-    packed = ops.pack_segments(ints(flat(bags)), lengths_of(bags), width)
+@given(bag_lists, st.integers(0, 27), st.sampled_from([torch.int8, torch.int64]))
+def test_pack_matches_a_loop(isa, bags, width, dtype):
+    packed = ops.pack_segments(ints(flat(bags), dtype), lengths_of(bags), width)
     assert packed.tolist() == [(bag + [0] * width)[:width] for bag in bags]
 
 

@@ -84,6 +84,8 @@ def packings():
             yield values_for(lengths, dtype, *row), lengths, 6
     lengths = lengths_of(300, longest=40)
     yield values_for(lengths, torch.float32, 16), lengths, 32
+    lengths = lengths_of(3000, longest=9)
+    yield values_for(lengths, torch.float32, 3), lengths, 7
 
 
 @cases("pack_segments")

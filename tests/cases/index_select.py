@@ -28,6 +28,7 @@ def _():
     yield Case(values(5), torch.tensor([2, 1, 3]), 1, 3, True)
     yield Case(values(0, 4), torch.empty(0, dtype=torch.int64))
     yield Case(values(900, 40), torch.randint(900, (3000,)))
+    yield Case(values(5, 513), torch.randint(5, (7,)))
     for matrix, indices in zip(*pairs([torch.uint8, torch.float16]), strict=True):
         yield Case(matrix, indices)
 

@@ -105,5 +105,7 @@ def _():
 def _():
     shapes = (3, 6), (4, 3, 5), (3, 5, 6)
     yield Case(*map(torch.randn, shapes), terms=6)
+    yield Case(*map(torch.randn, [(2, 70), (13, 2, 300), (2, 300, 70)]), terms=301)
+    yield Case(*map(torch.randn, [(3, 1), (4, 3, 5), (3, 5, 1)]), terms=6)
     leaves = (torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes)
     yield Case(*leaves, terms=6)

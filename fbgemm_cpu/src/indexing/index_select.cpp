@@ -3,14 +3,30 @@
 #include <string>
 
 #include "indexing/features.h"
+#include "jagged/placement.h"
+#include "runtime/scratch.h"
 
 namespace fbgemm_cpu {
 namespace {
 
 // What finding a row costs, in bytes of copying.
 constexpr int64_t kRowBytes = 16;
+constexpr int64_t kLongRowBytes = 2048;
 
 int64_t row_cost(const RowSelection& selection) { return selection.row_bytes + kRowBytes; }
+
+// Long rows are placed as jagged ones are, which takes a large output past the cache.
+void place_rows(const RowSelection& selection) {
+  const int64_t count = selection.indices.size, stride = selection.matrix_stride;
+  const Scratch<Placement> list(count);
+  for (int64_t i = 0; i < count; ++i) {
+    if (uint64_t(selection.indices[i]) >= uint64_t(selection.rows)) fail_index(selection, i);
+    list[i] = {i, selection.indices[i] * stride, 1};
+  }
+  SpacedItems rows({selection.matrix, selection.rows, selection.row_bytes});
+  rows.extent = (selection.rows - 1) * stride + selection.row_bytes;
+  place({list.data(), size_t(count)}, rows, 0, count, selection.selected);
+}
 
 }  // namespace
 
@@ -21,6 +37,10 @@ void fail_index(const RowSelection& selection, int64_t position) {
 }
 
 void select_rows(std::span<const RowSelection> selections, bool side_by_side) {
+  const auto is_long = [](const RowSelection& one) {
+    return one.row_bytes >= kLongRowBytes && one.selected_stride == one.row_bytes;
+  };
+  if (selections.size() == 1 && is_long(selections[0])) return place_rows(selections[0]);
   const auto gather = FBGEMM_DISPATCH(gather_rows);
   if (side_by_side && !selections.empty()) {
     int64_t cost = 0;

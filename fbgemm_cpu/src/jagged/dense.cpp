@@ -36,7 +36,7 @@ void multiply_blocks(Kernel kernel, const View& a, const View& b, const View& c,
       const int64_t depth = std::min(kBlockDepth, a.columns - k);
       const Widened left(a.row_range(row, rows).column_range(k, depth)),
           right(b.row_range(k, depth));
-      kernel(left.load(), right.load(), sums, {update.scale, update.accumulate || k > 0});
+      kernel(left.load(), right.load(), sums, k > 0 ? Update{update.scale, true} : update);
     }
     sums.store();
   }

@@ -15,6 +15,7 @@ constexpr int64_t kTileRows = 6;
 struct Update {
   double scale = 1;
   bool accumulate = false;
+  const float* bias = nullptr;  // a row to add in place of c. For FP32, and 2 columns or more
 };
 
 // c = a * b, for a row-major c. How c is cut into ranges of rows changes none of its bits.

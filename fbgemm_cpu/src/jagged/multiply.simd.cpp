@@ -21,12 +21,13 @@ struct Panel {
   int last_lanes;
   float scale;
   bool accumulate;
+  const float* bias;
 };
 
 template <int Rows, int Vectors, class Last = First>
 void tile(const Panel& panel, const float* a, float* c) {
   const auto [first_b, b_stride, a_row_stride, a_column_stride, c_stride, depth, last_lanes, scale,
-              accumulate] = panel;
+              accumulate, bias] = panel;
   const auto last = [](int lanes) {
     if constexpr (std::is_same_v<Last, All>)
       return All{};
@@ -54,7 +55,8 @@ void tile(const Panel& panel, const float* a, float* c) {
     for (int v = 0; v < Vectors; ++v) {
       float* to = c + r * c_stride + v * kLanes;
       Floats x = sums[r][v] * scale;
-      if (accumulate) x += v + 1 < Vectors ? load(to) : load(to, last);
+      const float* term = bias ? bias + v * kLanes : to;
+      if (accumulate) x += v + 1 < Vectors ? load(term) : load(term, last);
       v + 1 < Vectors ? store(to, x) : store(to, x, last);
     }
   }
@@ -124,7 +126,8 @@ void multiply_tiles(const View& a, const View& b, const View& c, Update update) 
                          .depth = b.rows,
                          .last_lanes = (columns - 1) % kLanes + 1,
                          .scale = static_cast<float>(update.scale),
-                         .accumulate = update.accumulate};
+                         .accumulate = update.accumulate,
+                         .bias = update.bias ? update.bias + column : nullptr};
     const auto* tiles = &kTiles[(columns - 1) / kLanes * kTileRows];
     for (int64_t row = 0; row < c.rows; row += kTileRows) {
       const int64_t rows = std::min(kTileRows, c.rows - row);

@@ -23,6 +23,14 @@ FBGEMM_PER_ISA(void place_part(std::span<const Placement> placements, SpacedItem
                                uint64_t padding, int64_t begin, int64_t end, bool streamed,
                                void* output));
 
+// The longest row of pad_short_rows().
+constexpr int64_t kShortRowBytes = 192;
+
+// Writes rows that each hold the joined items from starts[i] up to starts[i + 1], cut or padded.
+// It has no branch on their lengths.
+FBGEMM_PER_ISA(void pad_short_rows(const int64_t* starts, int64_t rows, SpacedItems source,
+                                   int64_t row_bytes, uint64_t padding, void* output));
+
 // Requires offsets that never fall and lie within the `size` items of `of`.
 void require_offsets(NamedIntegers offsets, int64_t size, const char* of);
 

@@ -140,4 +140,28 @@ void place_part(std::span<const Placement> placements, SpacedItems source, uint6
   if (streamed) finish_streams();
 }
 
+void pad_short_rows(const int64_t* starts, int64_t rows, SpacedItems source, int64_t row_bytes,
+                    uint64_t padding, void* output) {
+  using Bytes = int8_t __attribute__((vector_size(sizeof(Floats))));
+  const Bytes places = Bytes(lane_numbers() * 0x04040404 + 0x03020100);
+  const int64_t span = divide_up(row_bytes, sizeof(Bytes)) * sizeof(Bytes);
+  char *to = static_cast<char*>(output), *const end = to + rows * row_bytes;
+  for (; to < end; to += row_bytes, ++starts) {
+    const int64_t start = starts[0] * source.item_bytes;
+    const int64_t kept = std::min(starts[1] * source.item_bytes - start, row_bytes);
+    const char* from = static_cast<const char*>(source.data) + start;
+    if (span > std::min(end - to, source.extent - start)) [[unlikely]] {
+      copy_exactly(to, from, kept);
+      fill_exactly(to + kept, padding, row_bytes - kept);
+      continue;
+    }
+    // Both sides move down by 128, as only signed bytes can be compared.
+    const Bytes limit = Bytes{} + int8_t(kept - 128);
+    Bytes own = places + int8_t(-128);
+    for (int64_t at = 0; at < span; at += sizeof(Bytes), own += int8_t(sizeof(Bytes))) {
+      write(to + at, own < limit ? read<Bytes>(from + at) : Bytes(repeated(padding)));
+    }
+  }
+}
+
 }  // namespace fbgemm_cpu::FBGEMM_ISA

@@ -108,18 +108,19 @@ void grouped_linear(View x, int64_t x_step, View y, int64_t y_step, View bias, V
   const auto measure = [&](int64_t) {
     return Work{x.rows, product_bytes(x.rows, x.columns, y.columns)};
   };
+  const bool tiles_add_bias = y.type == NumberType::fp32 && y.rows > 0 && y.columns > 1;
   parallel_segments(bias.rows, kTileRows, measure, [&](int64_t i, int64_t first, int64_t rows) {
     // Each block of sums is still in the L1 cache when the product adds to it.
     constexpr int64_t kRows = 16 * kTileRows;
     for (const int64_t end = first + rows; first < end; first += kRows) {
       const int64_t count = std::min(kRows, end - first);
       const View sums = output.row_range(first, count).column_range(i * y.columns, y.columns);
-      for (int64_t row = 0; row < count; ++row) {
-        std::memcpy(sums.row_range(row, 1).data, bias.row_range(i, 1).data,
-                    y.columns * size_of(y.type));
+      const void* own = bias.row_range(i, 1).data;
+      for (int64_t row = 0; !tiles_add_bias && row < count; ++row) {
+        std::memcpy(sums.row_range(row, 1).data, own, y.columns * size_of(y.type));
       }
       multiply(x.shifted(i * x_step).row_range(first, count), y.shifted(i * y_step), sums,
-               {1, true});
+               {1, true, tiles_add_bias ? static_cast<const float*>(own) : nullptr});
     }
   });
 }
