@@ -5,11 +5,14 @@ import sys
 from functools import partial
 
 import pytest
+import torch
 
 from fbgemm_gpu.bench import __main__ as bench
 from fbgemm_gpu.bench._compare import check_agreement
-from fbgemm_gpu.bench._measure import Failure, Remote
+from fbgemm_gpu.bench._groups.threads import _on_all_threads
+from fbgemm_gpu.bench._measure import Failure, Remote, Workload
 from fbgemm_gpu.bench._tables import Tables, infer, train
+from tests.support import threads
 
 
 def test_compares_with_another_interpreter(capsys, tmp_path):
@@ -60,6 +63,15 @@ def test_every_group_loads_and_lists_its_rows(capsys):
     assert bench.main(["--list"]) == 0
     rows = capsys.readouterr().out.split()
     assert {"train/sequence", "optimizers/adam", "memory/infer_int4", "import/operators"} < {*rows}
+
+
+def test_all_threads_together_make_the_calls_that_a_step_counts():
+    made = []
+    workload = _on_all_threads(lambda: Workload(lambda: made.append(None), list))
+    made.clear()
+    with threads(torch.get_num_threads()):
+        workload.step()
+    assert len(made) == workload.calls
 
 
 @pytest.mark.parametrize("precision", ["INT8", "INT2", "FP16"])

@@ -16,7 +16,7 @@ from fbgemm_gpu.bench._compare import compare
 from fbgemm_gpu.bench._groups import group, group_names
 from fbgemm_gpu.bench._measure import Failure, Options, python_command
 
-DEFAULT_GROUPS = ["train", "infer", "ops"]
+DEFAULT_GROUPS = ["train", "infer", "threads", "ops"]
 
 
 def _count(text: str) -> int:

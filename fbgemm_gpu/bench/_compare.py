@@ -39,7 +39,7 @@ def _result_then_times(group_name: str, name: str) -> Iterator[Any]:
     yield summary_of(workload)
     while True:
         time.sleep(SETTLE_SECONDS)
-        yield seconds_per_step(workload.step)
+        yield seconds_per_step(workload.step) / workload.calls
 
 
 def check_agreement(ours: dict[str, Any], peer: dict[str, Any]) -> None:

@@ -52,6 +52,7 @@ class Workload:
     result: Callable[[], Tensor]  # what both sides must agree on
     tolerance: float = 1e-4
     traffic: Callable[[], Traffic] = lambda: Traffic([])
+    calls: int = 1  # in one step. Times and traffic are those of one call
 
 
 class Failure(RuntimeError):

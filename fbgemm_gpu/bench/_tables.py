@@ -202,10 +202,14 @@ def train(
 
 
 def infer(
-    tables: Tables, precision: str = "INT8", pooling: str = "SUM", weighted: bool = False
+    tables: Tables,
+    precision: str = "INT8",
+    pooling: str = "SUM",
+    weighted: bool = False,
+    count: int = BATCHES,
 ) -> Workload:
     module = inference_module(tables, precision, pooling)
-    plain = tables.requests(torch.int32)
+    plain = tables.requests(torch.int32, count)
     batches = _with_weights(plain) if weighted else plain
     requests = cycle(batches)
     traffic = partial(_inference_traffic, module, tables, batches)

@@ -22,6 +22,7 @@ class Sweep:
 class Traffic:
     sweeps: list[Sweep]
     multiply_adds: int = 0
+    of_integers: bool = False
 
 
 def rows_of(table: Tensor, rows: Tensor, row_bytes: int | None = None) -> Tensor:

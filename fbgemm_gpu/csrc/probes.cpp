@@ -2,10 +2,13 @@
 #include "runtime/probes.h"
 
 extern "C" [[gnu::visibility("default")]] void fbgemm_touch_regions(
-    const fbgemm_cpu::Region* regions, int64_t count, int touch, int distance) {
-  fbgemm_cpu::touch_regions({regions, size_t(count)}, fbgemm_cpu::Touch(touch), distance);
+    const fbgemm_cpu::Region* regions, int64_t count, int touch, int distance, int second,
+    int burst) {
+  fbgemm_cpu::touch_regions({regions, size_t(count)}, fbgemm_cpu::Touch(touch),
+                            {distance, second, burst});
 }
 
-extern "C" [[gnu::visibility("default")]] void fbgemm_multiply_in_registers(int64_t count) {
-  fbgemm_cpu::multiply_in_registers(count);
+extern "C" [[gnu::visibility("default")]] void fbgemm_multiply_in_registers(int64_t count,
+                                                                            int of_integers) {
+  fbgemm_cpu::multiply_in_registers(count, of_integers);
 }

@@ -20,14 +20,23 @@ enum class Touch {
   stream,   // the same, past the cache
 };
 
-// Touches the regions in order on all threads, prefetching `distance` of them ahead if not 0.
-void touch_regions(std::span<const Region> regions, Touch touch, int distance);
+// Each counts regions, and is off if 0.
+struct Prefetching {
+  int distance;  // how far ahead a region is asked for
+  int second;    // and asked for again
+  int burst;     // how many first lines are asked for at once, further ahead still
+};
 
-// Makes about `count` multiply-adds of floats in registers, shared among all threads.
-void multiply_in_registers(int64_t count);
+// Touches the regions in order on all threads.
+void touch_regions(std::span<const Region> regions, Touch touch, Prefetching ahead);
+
+// Makes about `count` multiply-adds in registers, shared among all threads: of floats, or of 16-bit
+// integers, as exact products of bytes need where there is no dot product.
+void multiply_in_registers(int64_t count, bool of_integers);
 
 FBGEMM_PER_ISA(void touch_part(std::span<const Region> regions, int64_t begin, int64_t end,
-                               Touch touch, int distance));
+                               Touch touch, Prefetching ahead));
 FBGEMM_PER_ISA(float multiply_part(int64_t count, float factor));
+FBGEMM_PER_ISA(uint32_t multiply_integers_part(int64_t count, uint32_t factor));
 
 }  // namespace fbgemm_cpu

@@ -20,12 +20,15 @@ FBGEMM_INLINE void for_each_line(Region region, Body&& body) {
 
 template <class Body>
 FBGEMM_INLINE void for_each_region(std::span<const Region> regions, int64_t begin, int64_t end,
-                                   int distance, Body&& body) {
-  for (int64_t i = begin; i < end; ++i) {
-    if (distance > 0) {
-      const Region ahead = regions[std::min<int64_t>(i + distance, regions.size() - 1)];
-      for_each_line(ahead, [](uint8_t* at) FBGEMM_INLINE_LAMBDA { __builtin_prefetch(at, 0, 2); });
+                                   Prefetching ahead, Body&& body) {
+  const auto region = [=](int64_t i) { return regions[std::min<int64_t>(i, regions.size() - 1)]; };
+  const auto prefetch = [](uint8_t* at) FBGEMM_INLINE_LAMBDA { __builtin_prefetch(at, 0, 2); };
+  for (int64_t i = begin, asked = begin; i < end; ++i) {
+    if (i == asked) {
+      for (; asked < i + ahead.burst; ++asked) prefetch(region(asked + ahead.distance).data);
     }
+    if (ahead.distance > 0) for_each_line(region(i + ahead.distance), prefetch);
+    if (ahead.second > 0) for_each_line(region(i + ahead.second), prefetch);
     body(regions[i]);
   }
 }
@@ -33,18 +36,18 @@ FBGEMM_INLINE void for_each_region(std::span<const Region> regions, int64_t begi
 }  // namespace
 
 void touch_part(std::span<const Region> regions, int64_t begin, int64_t end, Touch touch,
-                int distance) {
+                Prefetching ahead) {
   if (touch == Touch::read) {
-    return for_each_region(regions, begin, end, distance, [](Region region) {
+    return for_each_region(regions, begin, end, ahead, [](Region region) {
       for_each_line(region, [](volatile uint8_t* at) { [[maybe_unused]] uint8_t value = *at; });
     });
   }
   if (touch == Touch::rewrite) {
-    return for_each_region(regions, begin, end, distance, [](Region region) {
+    return for_each_region(regions, begin, end, ahead, [](Region region) {
       for_each_line(region, [](volatile uint8_t* at) { *at = uint8_t{*at}; });
     });
   }
-  for_each_region(regions, begin, end, 0, [touch](Region region) {
+  for_each_region(regions, begin, end, {}, [touch](Region region) {
     const bool streams =
         touch == Touch::stream && reinterpret_cast<uintptr_t>(region.data) % kLine == 0;
     float* floats = reinterpret_cast<float*>(region.data);
@@ -66,6 +69,22 @@ float multiply_part(int64_t count, float factor) {
   }
   for (int i = 1; i < kChains; ++i) sums[0] += sums[i];
   return sum_of(sums[0]);
+}
+
+uint32_t multiply_integers_part(int64_t count, uint32_t factor) {
+  using Pairs = uint16_t __attribute__((vector_size(sizeof(Words))));
+  constexpr int kChains = 7;  // as many as there are registers for
+  Words products[kChains], sums[kChains] = {};
+  for (int i = 0; i < kChains; ++i) products[i] = lane_numbers() + i;
+  for (; count > 0; count -= kChains * 2 * kLanes) {
+#pragma GCC unroll 7
+    for (int i = 0; i < kChains; ++i) {
+      sums[i] += products[i] = Words(Pairs(products[i]) * Pairs(Words{} + factor));
+    }
+  }
+  for (int i = 1; i < kChains; ++i) sums[0] += sums[i];
+  for (int lane = 1; lane < kLanes; ++lane) sums[0][0] += sums[0][lane];
+  return sums[0][0];
 }
 
 }  // namespace fbgemm_cpu::FBGEMM_ISA

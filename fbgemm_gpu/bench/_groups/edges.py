@@ -106,16 +106,22 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "grouped_linear": lambda: call(
         ops.permute102_baddbmm_permute102,
         *map(torch.randn, [(20, 64), (512, 20, 64), (20, 64, 64)]),
+        multiply_adds=512 * 20 * 64 * 64,
     ),
     "index_select_small": lambda: call(
         ops.index_select_dim0, torch.randn(100, 16), torch.randint(100, (32,))
     ),
     "index_select": lambda: call(
-        ops.index_select_dim0, torch.randn(100_000, 64), torch.randint(100_000, (20_000,))
+        ops.index_select_dim0,
+        torch.randn(100_000, 64),
+        torch.randint(100_000, (20_000,)),
+        selects=True,
     ),
     "index_select_wide": lambda: call(
-        ops.index_select_dim0, torch.randn(2048, 2048), torch.randint(2048, (2048,))
+        ops.index_select_dim0, torch.randn(2048, 2048), torch.randint(2048, (2048,)), selects=True
     ),
+    # PyTorch's own cheapest operator: what a call and its backward pass cost at the least.
+    "backward_floor": lambda: with_backward(torch.neg, torch.randn(40, 16)),
     "backward_to_padded": lambda: _small(ops.jagged_to_padded_dense, lambda o: ([o], [10], 0.0)),
     "backward_to_jagged": lambda: with_backward(
         ops.dense_to_jagged, torch.randn(8, 10, 16), [_offsets(8, 10)]

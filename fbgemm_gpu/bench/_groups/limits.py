@@ -2,7 +2,7 @@
 
 The memory probe reads one byte of each cache line of the rows that are looked up, and writes the
 output. For training it then reads the gradient once, and rewrites each distinct row and its state
-in ascending order. It neither sorts nor adds, and each of its passes uses the prefetch distance or
+in ascending order. It neither sorts nor adds, and each of its passes uses the way to prefetch or
 kind of store that is fastest here. The share is the slower probe's time over the step's.
 """
 
@@ -12,36 +12,45 @@ from functools import partial
 from itertools import cycle
 
 from fbgemm_gpu import _native
+from fbgemm_gpu.bench._dense_layers import LIBRARIES, input_of, weights_of
 from fbgemm_gpu.bench._groups import group
 from fbgemm_gpu.bench._measure import (
     STEADY_MALLOC,
     Options,
     Remote,
+    Workload,
     seconds_each,
     seconds_per_step,
     thread_settings,
 )
-from fbgemm_gpu.bench._traffic import Sweep
+from fbgemm_gpu.bench._traffic import Sweep, Traffic
+
+
+def _int8_product(rows: int, size: int) -> Workload:
+    call = LIBRARIES["ours"]("int8_static", weights_of(size, size))(input_of(rows, size))
+    return Workload(call, call, traffic=lambda: Traffic([], rows * size * size, of_integers=True))
+
 
 _WORKLOADS = {
     f"{name}_{row}": build
-    for name in ("train", "infer", "ops", "shapes")
+    for name in ("train", "infer", "threads", "ops", "shapes", "edges")
     for row, build in group(name).WORKLOADS.items()
-}
+} | {"gemm_int8": partial(_int8_product, 256, 1024)}
 ROWS = list(_WORKLOADS)
 
-_DISTANCES = (0, 8, 16, 32, 64)
-# The native probe's kinds of touch, each with a prefetch distance.
+# How far ahead a region is prefetched, how far again, and how many are asked for in one burst.
+_AHEAD = [(distance, 0, 0) for distance in (0, 2, 8, 16, 32, 64)] + [(32, 10, 0), (32, 10, 32)]
+# The native probe's kinds of touch, each with a way to prefetch.
 _WAYS = {
-    "read": [(0, distance) for distance in _DISTANCES],
-    "rewrite": [(1, distance) for distance in _DISTANCES],
-    "write": [(2, 0), (3, 0)],
+    "read": [(0, *ahead) for ahead in _AHEAD],
+    "rewrite": [(1, *ahead) for ahead in _AHEAD],
+    "write": [(2, 0, 0, 0), (3, 0, 0, 0)],
 }
 
 
-def _probe(sweep: Sweep, touch: int, distance: int) -> Callable[[], object]:
+def _probe(sweep: Sweep, *way: int) -> Callable[[], object]:
     lists = cycle([(ctypes.c_void_p(r.data_ptr()), ctypes.c_int64(len(r))) for r in sweep.regions])
-    return lambda: _native._library.fbgemm_touch_regions(*next(lists), touch, distance)
+    return lambda: _native._library.fbgemm_touch_regions(*next(lists), *way)
 
 
 def _fastest_probe(sweep: Sweep) -> Callable[[], object]:
@@ -54,10 +63,11 @@ def _measure(name: str, rounds: str) -> Iterator[list[float]]:
     traffic = workload.traffic()
     probes = [_fastest_probe(sweep) for sweep in traffic.sweeps]
     count = ctypes.c_int64(traffic.multiply_adds)
-    multiply = partial(_native._library.fbgemm_multiply_in_registers, count)
-    yield seconds_each(
+    multiply = partial(_native._library.fbgemm_multiply_in_registers, count, traffic.of_integers)
+    step, *limits = seconds_each(
         workload.step, lambda: [probe() for probe in probes], multiply, rounds=int(rounds)
     )
+    yield [step / workload.calls, *limits]
 
 
 def run(options: Options) -> bool:

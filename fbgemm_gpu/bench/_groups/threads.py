@@ -1,59 +1,36 @@
-"""Requests a second from one INT8 module, as more Python threads call it at once.
+"""A request to quantized tables, when a Python thread on each core serves its own.
 
-Each call runs on its caller's thread alone. Rows are named by the samples in a request.
+This is how FBGEMM's wheel serves the most, since a lookup of its own keeps to one thread. A time is
+that between two answers.
 """
 
-import importlib
-import statistics
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from itertools import cycle
+from functools import partial
 
 import torch
 
-from fbgemm_gpu.bench._measure import (
-    STEADY_MALLOC,
-    Options,
-    Remote,
-    huge_pages_for,
-    thread_settings,
-)
-from fbgemm_gpu.bench._tables import dlrm, inference_module
+from fbgemm_gpu.bench._groups.infer import WORKLOADS as SINGLY
+from fbgemm_gpu.bench._measure import Workload, seconds_per_step
 
-ROWS = ["batch_1", "batch_32", "batch_512"]
-SECONDS = 0.3
+STEP_SECONDS = 0.02  # long beside the time that it takes to wake the threads
+LEAST_CALLS = 8  # of each thread, so that little of a step is spent waiting for the last
 
 
-def _rates(batch: str, threads: str, rounds: str) -> Iterator[list[float]]:
-    importlib.import_module("fbgemm_gpu")
-    tables = dlrm(128, int(batch))
-    module, requests = inference_module(tables, "INT8"), tables.requests(torch.int32, 64)
+def _on_all_threads(build: Callable[[], Workload]) -> Workload:
+    workload, count = build(), torch.get_num_threads()
+    pool = ThreadPoolExecutor(count, initializer=torch.set_num_threads, initargs=(1,))
+    calls = count * max(LEAST_CALLS, int(STEP_SECONDS / seconds_per_step(workload.step, 0.02)))
 
-    def serve(first: int) -> float:
-        turns, start, count = cycle(requests[first:] + requests[:first]), time.perf_counter(), 0
-        while (elapsed := time.perf_counter() - start) < SECONDS:
-            module(*next(turns))
-            count += 1
-        return count / elapsed
+    def serve(turns: Iterator[int]) -> None:
+        for _ in turns:
+            workload.step()
 
-    most = int(threads)
-    with ThreadPoolExecutor(most) as pool:
-        firsts = [[i * len(requests) // count for i in range(count)] for count in (1, most)]
-        rates = [[sum(pool.map(serve, each)) for each in firsts] for _ in range(int(rounds) + 1)]
-    yield [statistics.median(column) for column in zip(*rates[1:], strict=True)]
+    def step() -> object:
+        return list(pool.map(serve, [iter(range(calls))] * count))
+
+    return replace(workload, step=step, calls=calls)
 
 
-def run(options: Options) -> bool:
-    print(f"{'':32}{'1 thread':>12}{f'{options.threads} threads':>12}{'gain':>9}")
-    environment = {**STEADY_MALLOC, **thread_settings(replace(options, threads=1))}
-    for name in filter(options.selects, ROWS):
-        arguments = (name.removeprefix("batch_"), str(options.threads), str(options.rounds))
-        for peer in [None, options.peer] if options.peer else [None]:
-            own = environment | huge_pages_for(peer)
-            with Remote(peer, _rates, *arguments, environment=own) as remote:
-                one, all_ = remote.next()
-            label = "  the peer" if peer else name
-            print(f"{label:32}{one:12.0f}{all_:12.0f}{all_ / one:9.2f}", flush=True)
-    return True
+WORKLOADS = {name: partial(_on_all_threads, build) for name, build in SINGLY.items()}
