@@ -30,6 +30,13 @@ def avalanche_64(x: Tensor) -> Tensor:
     return x ^ _shift_right(x, 33)
 
 
+def split_mix(x: Tensor) -> Tensor:
+    """The finalizer of SplitMix64, which differs only in its constants."""
+    x = (x ^ _shift_right(x, 30)) * _signed(0xBF58476D1CE4E5B9)
+    x = (x ^ _shift_right(x, 27)) * _signed(0x94D049BB133111EB)
+    return x ^ _shift_right(x, 31)
+
+
 def _rotate_left(x: Tensor, bits: int) -> Tensor:
     return (x << bits) | _shift_right(x, 64 - bits)
 

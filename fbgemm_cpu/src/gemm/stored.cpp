@@ -1,6 +1,5 @@
 // The header and checksum of packed weights, and the memory that they live in.
 #include <algorithm>
-#include <array>
 #include <cstddef>
 #include <cstdlib>
 #include <cstring>
@@ -8,33 +7,13 @@
 #include "fbgemm_cpu/error.h"
 #include "fbgemm_cpu/runtime.h"
 #include "gemm/layout.h"
+#include "runtime/crc32.h"
 
 namespace fbgemm_cpu {
 namespace {
 
-constexpr auto kCrcTables = [] {
-  std::array<std::array<uint32_t, 256>, 8> tables{};
-  for (uint32_t byte = 0; byte < 256; ++byte) {
-    uint32_t crc = byte;
-    for (auto& table : tables) {
-      for (int bit = 0; bit < 8; ++bit) crc = crc >> 1 ^ (crc & 1 ? 0xedb88320 : 0);
-      table[byte] = crc;
-    }
-  }
-  return tables;
-}();
-
-// zlib's CRC-32, eight bytes at a time: packed weights are whole lines.
 uint32_t checksum_of(std::span<const uint8_t> bytes) {
-  uint32_t crc = ~0u;
-  for (size_t i = offsetof(Header, format); i < bytes.size(); i += 8) {
-    uint64_t word;
-    std::memcpy(&word, &bytes[i], 8);
-    word ^= crc;
-    crc = 0;
-    for (int j = 0; j < 8; ++j) crc ^= kCrcTables[7 - j][word >> 8 * j & 255];
-  }
-  return ~crc;
+  return crc32_of(bytes.subspan(offsetof(Header, format)));
 }
 
 Header header_of(std::span<const uint8_t> bytes) {
@@ -149,7 +128,8 @@ void PackedWeights::measure_headroom() {
 }
 
 void PackedWeights::verify() const {
-  require(header_of(bytes_).checksum == checksum_of(bytes_),
+  const Header header = header_of(bytes_);
+  require(header.checksum == checksum_of(bytes_),
           "packed weights are damaged: the checksum does not match");
 }
 

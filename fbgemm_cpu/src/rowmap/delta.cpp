@@ -1,39 +1,17 @@
 #include "fbgemm_cpu/delta.h"
 
 #include <algorithm>
-#include <array>
 #include <cstring>
 #include <utility>
 
 #include "embedding/layout.h"
 #include "fbgemm_cpu/error.h"
+#include "runtime/crc32.h"
 
 namespace fbgemm_cpu {
 namespace {
 
 constexpr int64_t kDeltaVersion = 1;
-
-// zlib's, eight bytes at a time.
-uint32_t crc32_of(std::span<const uint8_t> bytes) {
-  static constexpr auto kTables = [] {
-    std::array<std::array<uint32_t, 256>, 8> tables{};
-    for (uint32_t byte = 0; byte < 256; ++byte) {
-      uint32_t crc = byte;
-      for (auto& table : tables) {
-        for (int bit = 0; bit < 8; ++bit) crc = crc >> 1 ^ (crc & 1) * 0xedb88320;
-        table[byte] = crc;
-      }
-    }
-    return tables;
-  }();
-  uint32_t crc = UINT32_MAX;
-  for (; bytes.size() >= 8; bytes = bytes.subspan(8)) {
-    const uint64_t before = std::exchange(crc, 0);
-    for (int i = 0; i < 8; ++i) crc ^= kTables[7 - i][uint8_t(bytes[i] ^ before >> 8 * i)];
-  }
-  for (const uint8_t byte : bytes) crc = crc >> 8 ^ kTables[0][uint8_t(crc ^ byte)];
-  return ~crc;
-}
 
 class DeltaReader {
  public:

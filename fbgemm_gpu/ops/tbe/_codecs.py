@@ -1,10 +1,10 @@
 """Row formats in plain PyTorch: stored bytes to FP32 values, and back."""
 
-import math
-
 import torch
 from torch import Tensor
 
+from fbgemm_gpu.ops._hashes import split_mix
+from fbgemm_gpu.ops._minifloat import Minifloat
 from fbgemm_gpu.ops._rowwise_codec import reinterpret
 from fbgemm_gpu.ops.tbe._layout import CODE_BITS, DTYPES, Feature, RowFormat
 
@@ -25,22 +25,13 @@ def split_scaled(feature: Feature, stored: Tensor) -> tuple[Tensor, Tensor]:
     return stored[:, extra:end], stored[:, :extra]
 
 
-def _fp8_values(exponent_bits: int, bias: int) -> list[float]:
-    steps = 2 ** (7 - exponent_bits)
-    sizes = [
-        math.ldexp(code % steps / steps + (code >= steps), max(code // steps, 1) - bias)
-        for code in range(128)
-    ]
-    return sizes + [-size for size in sizes]
-
-
 def decode(feature: Feature, stored: Tensor) -> Tensor:
     """[rows, stride] bytes to [rows, dim] FP32."""
     if feature.format in DTYPES:
         return reinterpret(stored[:, : feature.row_bytes], DTYPES[feature.format]).float()
     if feature.format == RowFormat.FP8:
-        values = _fp8_values(feature.exponent_bits, feature.exponent_bias)
-        return torch.tensor(values, device=stored.device)[stored[:, : feature.dim].long()]
+        format = Minifloat(feature.exponent_bits, 7 - feature.exponent_bits, feature.exponent_bias)
+        return format.decode(stored[:, : feature.dim])
     bits = CODE_BITS[feature.format]
     packed, pair = split_scaled(feature, stored)
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=stored.device)
@@ -50,20 +41,10 @@ def decode(feature: Feature, stored: Tensor) -> Tensor:
     return codes * scale + bias
 
 
-def _scramble(x: Tensor) -> Tensor:
-    """The finalizer of SplitMix64, on int64 that wraps."""
-
-    def mix(x: Tensor, shift: int) -> Tensor:
-        return x ^ (x >> shift & 2 ** (64 - shift) - 1)
-
-    x = mix(x, 30) * (0xBF58476D1CE4E5B9 - 2**64)
-    return mix(mix(x, 27) * (0x94D049BB133111EB - 2**64), 31)
-
-
 def rounding_noise(rounding: Tensor, stacked_rows: Tensor, dim: int) -> Tensor:
     """32 random bits for each value, keyed by seed, update, row and column."""
-    key = int(_scramble(_scramble(rounding[0]) + rounding[1]))
-    bits = _scramble(stacked_rows + key)[:, None]
+    key = int(split_mix(split_mix(rounding[0]) + rounding[1]))
+    bits = split_mix(stacked_rows + key)[:, None]
     return bits + (bits >> 32) * torch.arange(dim, device=bits.device) & 2**32 - 1
 
 
