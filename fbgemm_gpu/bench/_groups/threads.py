@@ -16,6 +16,7 @@ from fbgemm_gpu.bench._measure import Workload, seconds_per_step
 
 STEP_SECONDS = 0.02  # long beside the time that it takes to wake the threads
 LEAST_CALLS = 8  # of each thread, so that little of a step is spent waiting for the last
+WARM_STEPS = 24  # until the heap of each thread has stopped growing
 
 
 def _on_all_threads(build: Callable[[], Workload]) -> Workload:
@@ -30,6 +31,8 @@ def _on_all_threads(build: Callable[[], Workload]) -> Workload:
     def step() -> object:
         return list(pool.map(serve, [iter(range(calls))] * count))
 
+    for _ in range(WARM_STEPS):
+        step()
     return replace(workload, step=step, calls=calls)
 
 
