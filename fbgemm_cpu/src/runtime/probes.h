@@ -30,8 +30,8 @@ struct Prefetching {
 // Touches the regions in order on all threads.
 void touch_regions(std::span<const Region> regions, Touch touch, Prefetching ahead);
 
-// Makes about `count` multiply-adds in registers, shared among all threads: of floats, or of 16-bit
-// integers, as exact products of bytes need where there is no dot product.
+// Makes about `count` multiply-adds in registers, shared among all threads: of floats, or with the
+// 16-bit instructions that exact products of bytes need where there is no dot product.
 void multiply_in_registers(int64_t count, bool of_integers);
 
 FBGEMM_PER_ISA(void touch_part(std::span<const Region> regions, int64_t begin, int64_t end,

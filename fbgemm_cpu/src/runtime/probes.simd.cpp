@@ -73,13 +73,15 @@ float multiply_part(int64_t count, float factor) {
 
 uint32_t multiply_integers_part(int64_t count, uint32_t factor) {
   using Pairs = uint16_t __attribute__((vector_size(sizeof(Words))));
-  constexpr int kChains = 7;  // as many as there are registers for
+  constexpr int kChains = 6;  // as many as there are registers for
+  const Pairs left = Pairs(Words{} + factor), right = Pairs(lane_numbers());
   Words products[kChains], sums[kChains] = {};
   for (int i = 0; i < kChains; ++i) products[i] = lane_numbers() + i;
-  for (; count > 0; count -= kChains * 2 * kLanes) {
-#pragma GCC unroll 7
+  // The mix of Winograd's inner product: a multiplication and three additions for four products.
+  for (; count > 0; count -= kChains * 4 * kLanes) {
+#pragma GCC unroll 6
     for (int i = 0; i < kChains; ++i) {
-      sums[i] += products[i] = Words(Pairs(products[i]) * Pairs(Words{} + factor));
+      sums[i] += products[i] = Words((Pairs(products[i]) + left) * (Pairs(products[i]) + right));
     }
   }
   for (int i = 1; i < kChains; ++i) sums[0] += sums[i];
