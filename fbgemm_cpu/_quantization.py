@@ -12,6 +12,11 @@ from fbgemm_gpu.ops._checks import InputError, require
 _ops = torch.ops.fbgemm
 
 
+def _as_one_row(tensor: Tensor) -> Tensor:
+    """Long rows are the fastest, but not worth a copy."""
+    return tensor.view(-1) if tensor.is_contiguous() else tensor
+
+
 @dataclass(frozen=True)
 class _Tiling:
     """A tensor as the operators take it, and the shape of its parameters."""
@@ -30,7 +35,7 @@ class _Tiling:
             groups = (shape[-1] + group_size - 1) // group_size
             return _Tiling(tensor, group_size, (*shape[:-1], groups))
         if axis is None:
-            return _Tiling(tensor.reshape(-1), 0, ())
+            return _Tiling(_as_one_row(tensor), 0, ())
         require(-dims <= axis < dims, f"axis must be in [{-dims}, {dims}), not {axis}")
         if axis % dims == dims - 1:
             return _Tiling(tensor, 1, (shape[-1],))
@@ -147,4 +152,4 @@ def cast(values: Tensor, dtype: torch.dtype) -> Tensor:
     >>> cast(torch.tensor([1.1, 1e9]), torch.float8_e4m3fn).float()
     tensor([  1.1250, 448.0000])
     """
-    return _ops._convert_floats(values.detach().reshape(-1), dtype).view(values.shape)
+    return _ops._convert_floats(_as_one_row(values.detach()), dtype).view(values.shape)

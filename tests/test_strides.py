@@ -1,40 +1,109 @@
-"""Slices and transposes give the results of their copies, and most are read where they lie."""
+"""Slices, transposes and expanded tensors give the results of their copies, and are not copied."""
+
+import re
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+import fbgemm_cpu
+from fbgemm_gpu.nn import functional
 from tests.cases import cases_of
-from tests.support import NATIVE, op, threads
+from tests.support import NAMES, op, threads
 from tests.tbe.support import NONE, trainer
+from tests.views import VIEWS, allocations, copied_inputs
 
 ops = torch.ops.fbgemm
 
+# Matrices that are packed first, as "operator argument view". So are ids, offsets and the other 1-D
+# arrays, which kernels read in pieces too short to gather one by one.
+PACKED = {
+    r"(_tbe_\w+ gradient|_gather_dot\w* queries) (transposed|stepped)": "is read at random, often",
+    r"_gather_dot\w* rows|batched_unary_embeddings weight|_attend\w* \w+_bias": "likewise",
+    r"\w*index_select_dim0 \w+ transposed": "likewise, if over a quarter of its rows are read",
+    r"_packed_quantized_conv2d input|sll_\w+_mul_jagged_out y": "is read for each tap or sequence",
+    r"(_gather_dot\w*|_batched_unary\w+) grad|(permute|block_bucketize)\w+ weights": "is by id",
+    r"f8f8bf16\w* (\w_scale|bias)|\w+ rowwise_min_max": "has a number or two for each row",
+    r"_skipping_product": "may go to PyTorch's product, which decides",
+    r"recat_embedding_grad_output \w+ (cut|transposed)": "has two dimensions joined by PyTorch",
+    r"_rowmap\w+ (map|records)": "is made by this library",
+}
 
-def sliced(x, dim):
-    """The same values, cut from a tensor that is longer in that dimension."""
-    if x.dim() < 2:
-        return x.clone()
-    return torch.cat([x, x], dim).narrow(dim, x.shape[dim], x.shape[dim])
+
+@pytest.mark.parametrize("name", NAMES)
+def test_views_change_nothing_and_cost_no_copy(name):
+    trials = [
+        (case, view)
+        for number, case in enumerate(cases_of(name)[:6])
+        for view in (VIEWS if number < 2 else list(VIEWS)[number % 2 :: 2])
+    ]
+    copied = copied_inputs(op(name), op(name), trials)
+    assert not [x for x in copied if not re.match("|".join(PACKED), f"{name} {x}")]
 
 
-VIEWS = [
-    lambda x: sliced(x, 1),
-    lambda x: sliced(x, -1),
-    lambda x: x.mT.clone(memory_format=torch.contiguous_format).mT if x.dim() > 1 else x.clone(),
-]
+@st.composite
+def any_views(draw, shapes):
+    """A view of small integers, cut in steps from a larger tensor in any order of dimensions."""
+    shape = draw(st.sampled_from(shapes))
+    order = draw(st.permutations(range(len(shape))))
+    strides, reach = [0] * len(shape), 1
+    for dim in order:
+        strides[dim] = draw(st.sampled_from([reach, reach, reach, reach + 3, 2 * reach, 0]))
+        reach = strides[dim] * shape[dim] or reach
+    dtype = draw(st.sampled_from([torch.float32, torch.float16]))
+    return torch.randint(-4, 5, (reach + 1,)).to(dtype).as_strided(shape, strides, 1)
 
 
-@pytest.mark.parametrize("name", NATIVE)
-def test_views_change_nothing(name):
-    for number, case in enumerate(cases_of(name)[:5]):
-        if any(isinstance(x, torch.Tensor) and x.dim() > 1 for x in tree_leaves(case.args)):
-            expected = case.run(op(name))
-            for view in VIEWS if number == 0 else [VIEWS[number % 3]]:
-                args = tree_map_only(torch.Tensor, view, case.args)
-                case.assert_same((op(name)(*args), args), expected)
+def interactions(x):
+    x = x if x.dim() == 3 else x[:, None]
+    dense, pairs = x[:, 0], torch.arange(x.shape[1] + 1)
+    crossed = ops._cross(dense, dense, dense[0], dense), ops._cross_backward(*[dense] * 3, None)
+    return ops._dot_interaction(dense, x, pairs, x.dtype), crossed
+
+
+def products(x):
+    weight = x[:, 0] if x.dim() == 3 else x
+    base = x if x._base is None else x._base
+    codes = base.to(torch.float8_e5m2).as_strided(x.shape, x.stride(), x.storage_offset())
+    scales = torch.ones(x.numel() // x.shape[-1]), torch.ones(len(weight[:40]))
+    fp8 = codes, (codes[:, 0] if x.dim() == 3 else codes)[:40]
+    packed = [ops._pack_weights(weight[:40], format, True, 0) for format in (0, 2)]
+    linear = [ops._packed_linear(x, w, len(scales[1]), None, w is packed[0], False) for w in packed]
+    return linear, ops.f8f8bf16_rowwise(*fp8, *scales)
+
+
+def affine(x):
+    grids = [{}, {"axis": 0}, {"axis": -1}, {"group_size": 24}]
+    chosen = [fbgemm_cpu.choose_quantization(x, **grid) for grid in grids]
+    codes = [fbgemm_cpu.quantize(x, *own, **grid) for own, grid in zip(chosen, grids, strict=True)]
+    return chosen, codes, ops.quantize_fp8_per_tensor(x)[1], fbgemm_cpu.cast(x, torch.bfloat16)
+
+
+def selections(x):
+    ids, halves = torch.arange(2 * len(x)) * 7 % len(x), torch.tensor([0, len(x) // 3, len(x)])
+    return (
+        ops.index_select_dim0(x, ids),
+        ops._group_index_add_dim0([x], [ids[: len(x)] // 2], [len(x)]),
+        [ops.merge_pooled_embeddings([x, x], x.shape[1 - d], x.device, d) for d in (0, 1)],
+        ops.pack_segments(x, halves.diff(), len(x)),
+        ops.dense_to_jagged(x, [torch.arange(len(x) + 1) * (x.shape[1] - 1)])[0],
+        ops.jagged_softmax(x, halves, len(x))[0],
+    )
+
+
+def searches(x):
+    x = x[:, 0] if x.dim() == 3 else x
+    ids = torch.arange(5 * len(x)).view(-1, 5) % len(x)
+    found = [functional.top_k(x[:count], x, 3) for count in (1, 20)]
+    return found, functional.gather_dot(x, x, ids), functional.gather_dot(x[:2], x, ids[:2, :1])
+
+
+@pytest.mark.parametrize("run", [interactions, products, affine, selections, searches])
+@given(any_views([(700, 36), (5, 9000), (3, 20000), (1500, 1), (90, 7, 50), (4, 3, 2100)]))
+def test_large_views_are_read_as_their_copies_are(run, x):
+    with threads(3):
+        torch.testing.assert_close(run(x), run(x.contiguous()), rtol=0, atol=0)
 
 
 CODECS = [
@@ -51,7 +120,7 @@ CODECS = [
 
 @given(
     st.sampled_from(CODECS),
-    st.sampled_from(VIEWS),
+    st.sampled_from([VIEWS[name] for name in ("cut", "shortened", "transposed")]),
     st.sampled_from([(5, 5000), (2, 1, 6), (1501, 20), (7, 333, 36), (3, 5, 9, 100)]),
     st.sampled_from([torch.float32, torch.float16]),
 )
@@ -64,32 +133,12 @@ def test_a_view_is_quantized_in_blocks_as_its_copy_is(codec, view, shape, dtype)
 
 
 @pytest.mark.parametrize("lengths", [[3, 0, 4, 2], [0, 0, 5, 4]])
-def test_an_unpooled_lookup_reads_its_part_of_a_joined_gradient(lengths):
-    module = trainer([(6, 8)] * 2, pooling_mode=NONE, learning_rate=1.0)
+@pytest.mark.parametrize("view", ["cut", "expanded"])
+def test_an_unpooled_lookup_reads_its_gradient_where_it_lies(lengths, view):
+    module = trainer([(6, 64)] * 2, pooling_mode=NONE, learning_rate=1.0)
     expected, ids = torch.cat(module.split_embedding_weights()), torch.randint(6, (9,))
-    gradient = torch.randn(9, 20)[:, 4:12]
+    gradient = VIEWS[view](torch.randn(9, 64))
     expected.index_add_(0, ids + 6 * (torch.arange(9) >= sum(lengths[:2])), gradient, alpha=-1)
     output = module(ids, torch.tensor([0, *lengths]).cumsum(0))
-    with torch.profiler.profile(record_shapes=True) as profile:
-        output.backward(gradient)
-    assert all(x.input_shapes[0] != [9, 8] for x in profile.events() if x.name == "aten::clone")
+    assert allocations(output.backward, [[gradient]])[1][0] < gradient.nbytes
     torch.testing.assert_close(torch.cat(module.split_embedding_weights()), expected)
-
-
-def test_slices_are_not_copied():
-    dense, values = torch.randn(3, 6, 8)[:, :-1], torch.randn(9, 20)[:, 4:12]
-    lengths, offsets = torch.tensor([4, 0, 5]), torch.tensor([0, 4, 4, 9])
-    with torch.profiler.profile() as profile:
-        ops.dense_to_jagged(dense, [offsets])
-        ops.jagged_to_padded_dense(values, [offsets], [5])
-        ops.jagged_dense_elementwise_mul(values, [offsets], dense)
-        ops.jagged_dense_bmm(values, offsets, dense.mT, 5)
-        ops.jagged_jagged_bmm(values, values, offsets, 5)
-        ops.jagged_softmax(values, offsets, 5)
-        ops.jagged_index_select(values, lengths, lengths % 3)
-        ops.index_select_dim0(dense, lengths % 3)
-        ops.pack_segments(values, lengths, 5)
-        ops.pack_segments_backward(dense, lengths, 9, 5)
-        ops.FloatToFusedNBitRowwiseQuantizedSBHalf(dense.mT[..., :4], 4)
-        values.contiguous()
-    assert [event.name for event in profile.events()].count("aten::clone") == 1

@@ -7,26 +7,23 @@ namespace {
 
 using OptionalTensor = std::optional<Tensor>;
 
-// [N, H, D], read where it lies if its last dimension is dense.
-struct HeadsOperand : fbgemm_cpu::PerHead {
-  HeadsOperand(const Tensor& given, const char* name)
-      : PerHead{}, tensor(given.stride(2) == 1 ? given : fbgemm_gpu::contiguous(given)) {
-    first = {raw_data(tensor), real_type(given, name), given.size(0), given.size(2),
-             tensor.stride(0)};
-    stride = tensor.stride(1);
+// [N, H, D], or for the queries and the bias of pooling [B, rows, columns].
+struct HeadsOperand : Matrices {
+  HeadsOperand(const Tensor& given, const char* name, bool by_sequence = false)
+      : Matrices(given, name, !by_sequence, false), by_sequence_(by_sequence) {}
+
+  operator fbgemm_cpu::PerHead() const { return {*this, step}; }
+  HeadsOperand output() const {
+    return {empty(sizes_of(tensor), tensor.scalar_type()), "output", by_sequence_};
   }
 
-  HeadsOperand output() const { return {empty(sizes_of(tensor), tensor.scalar_type()), "output"}; }
-
-  Tensor tensor;
+ private:
+  bool by_sequence_;
 };
 
-const Tensor& shaped_like(const Tensor& q, const Tensor& tensor, const char* name,
-                          int64_t columns) {
-  require_dims(q, "q", 3);
+const Tensor& checked(const Tensor& tensor, const char* name, const Tensor& q) {
   require_dims(tensor, name, 3);
-  require_shape(tensor, name, {q.size(0), q.size(1), columns < 0 ? tensor.size(2) : columns});
-  real_type(q, "q");
+  real_type(tensor, name);
   require_dtype(tensor, name, q.scalar_type());
   return tensor;
 }
@@ -34,24 +31,39 @@ const Tensor& shaped_like(const Tensor& q, const Tensor& tensor, const char* nam
 // The checked arguments of both passes.
 class AttentionCall {
  public:
-  AttentionCall(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& offsets,
-                int64_t limit, int64_t mask, bool is_silu, double scale, double factor)
-      : queries(shaped_like(q, q, "q", -1), "q"),
-        keys(shaped_like(q, k, "k", q.size(2)), "k"),
-        values(shaped_like(q, v, "v", -1), "v"),
+  AttentionCall(const Tensor& q, const Tensor& k, const Tensor& v,
+                const OptionalTensor& by_position, const Tensor& offsets, int64_t limit,
+                int64_t mask, bool is_silu, double scale, double factor)
+      : pools(by_position && by_position->dim() == 3),
+        queries(checked(q, "q", q), "q", pools),
+        keys(checked(k, "k", q), "k"),
+        values(checked(v, "v", q), "v"),
         offsets_(offsets, "offsets") {
+    const int64_t rows = (pools ? k : q).size(0), heads = pools ? 1 : q.size(1);
+    require_shape(k, "k", {rows, heads, q.size(2)});
+    require_shape(v, "v", {rows, heads, v.size(2)});
     require_not_negative(limit, "max_seq_len");
     require(mask >= 0 && mask <= 2, "mask must be 0, 1 or 2, not ", mask);
-    const View none = {nullptr, bias_type(), q.size(1), 0};
-    attention = {q.size(1), offsets_, limit,  fbgemm_cpu::AttentionMask{mask},
-                 is_silu,   scale,    factor, {none, none},
-                 nullptr,   nullptr,  nullptr};
+    const View none = {nullptr, bias_type(), heads, 0};
+    attention = {heads,   offsets_, limit,   fbgemm_cpu::AttentionMask{mask},
+                 is_silu, scale,    factor,  {none, none},
+                 nullptr, nullptr,  nullptr, pools};
   }
 
   void add_bias(const OptionalTensor& by_position, const OptionalTensor& by_time,
                 const OptionalTensor& boundaries, const OptionalTensor& query_times,
                 const OptionalTensor& key_times) {
-    if (by_position) {
+    if (pools) {
+      require(!by_time && attention.mask == fbgemm_cpu::AttentionMask::none,
+              "pooling takes no time_bias and no mask");
+      const int64_t count = segment_count(offsets_);
+      require_shape(queries.tensor, "q", {count, queries.rows, queries.columns});
+      require_shape(*by_position, "position_bias", {count, by_position->size(1), queries.rows});
+      const bool fits =
+          (real_type(*by_position, "position_bias") == NumberType::fp64) == is_double();
+      attention.bias.by_pair = pairs_.emplace(
+          fits ? *by_position : contiguous_as(*by_position, bias_dtype()), "position_bias", true);
+    } else if (by_position) {
       const int64_t size =
           (attention.bias.by_position = bias(*by_position, "position_bias")).columns;
       require(size % 2 == 1, "position_bias needs an odd number of entries, not ", size);
@@ -59,19 +71,25 @@ class AttentionCall {
     if (!by_time) return;
     const int64_t size = (attention.bias.by_time = bias(*by_time, "time_bias")).columns;
     attention.time_boundaries = times(boundaries, "time_boundaries", size - 1);
-    attention.query_times = times(query_times, "query_timestamps", queries.first.rows);
-    attention.key_times = times(key_times, "timestamps", queries.first.rows);
+    attention.query_times = times(query_times, "query_timestamps", queries.rows);
+    attention.key_times = times(key_times, "timestamps", queries.rows);
   }
 
-  Operand output_like(const View& bias) const {
-    return {empty({bias.rows, bias.columns}, bias_dtype()), bias_type()};
+  std::vector<int64_t> output_shape() const {
+    return {queries.tensor.size(0), queries.tensor.size(1), values.columns};
   }
 
+  Operand gradient_of(const OptionalTensor& bias) const {
+    return {empty(bias ? sizes_of(*bias) : std::vector<int64_t>{attention.heads, 0}, bias_dtype()),
+            bias_type()};
+  }
+
+  const bool pools;
   HeadsOperand queries, keys, values;
   fbgemm_cpu::Attention attention{};
 
  private:
-  bool is_double() const { return queries.first.type == NumberType::fp64; }
+  bool is_double() const { return queries.type == NumberType::fp64; }
   NumberType bias_type() const { return is_double() ? NumberType::fp64 : NumberType::fp32; }
   ScalarType bias_dtype() const { return is_double() ? ScalarType::Double : ScalarType::Float; }
 
@@ -91,15 +109,16 @@ class AttentionCall {
 
   Argument offsets_;
   std::vector<Tensor> held_;
+  std::optional<HeadsOperand> pairs_;
 };
 
 Tensor attend(Tensor q, Tensor k, Tensor v, OptionalTensor by_position, OptionalTensor by_time,
               Tensor offsets, OptionalTensor boundaries, OptionalTensor query_times,
               OptionalTensor key_times, int64_t limit, int64_t mask, bool is_silu, double scale,
               double factor, bool /* allow_tf32 */) {
-  AttentionCall call(q, k, v, offsets, limit, mask, is_silu, scale, factor);
+  AttentionCall call(q, k, v, by_position, offsets, limit, mask, is_silu, scale, factor);
   call.add_bias(by_position, by_time, boundaries, query_times, key_times);
-  const HeadsOperand output = call.values.output();
+  const HeadsOperand output(empty(call.output_shape(), v.scalar_type()), "output", call.pools);
   fbgemm_cpu::attend(call.attention, {call.queries, call.keys, call.values}, output);
   return output.tensor;
 }
@@ -108,15 +127,17 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> attend_backward(
     Tensor grad, Tensor q, Tensor k, Tensor v, OptionalTensor by_position, OptionalTensor by_time,
     Tensor offsets, OptionalTensor boundaries, OptionalTensor query_times, OptionalTensor key_times,
     int64_t limit, int64_t mask, bool is_silu, double scale, double factor, bool /* allow_tf32 */) {
-  AttentionCall call(q, k, v, offsets, limit, mask, is_silu, scale, factor);
+  AttentionCall call(q, k, v, by_position, offsets, limit, mask, is_silu, scale, factor);
   call.add_bias(by_position, by_time, boundaries, query_times, key_times);
-  const HeadsOperand grad_output(shaped_like(q, grad, "grad_output", v.size(2)), "grad_output");
+  require_shape(grad, "grad_output", call.output_shape());
+  const HeadsOperand grad_output(checked(grad, "grad_output", q), "grad_output", call.pools);
   const HeadsOperand to_q = call.queries.output(), to_k = call.keys.output(),
                      to_v = call.values.output();
-  const Operand to_position = call.output_like(call.attention.bias.by_position),
-                to_time = call.output_like(call.attention.bias.by_time);
+  const Operand to_position = call.gradient_of(by_position), to_time = call.gradient_of(by_time);
+  fbgemm_cpu::AttentionBias to_biases = {to_position, to_time};
+  if (call.pools) to_biases = {to_time, to_time, HeadsOperand(to_position.tensor, "output", true)};
   fbgemm_cpu::attend_backward(call.attention, {call.queries, call.keys, call.values}, grad_output,
-                              {to_q, to_k, to_v}, {to_position, to_time});
+                              {to_q, to_k, to_v}, to_biases);
   return {to_q.tensor, to_k.tensor, to_v.tensor, to_position.tensor, to_time.tensor};
 }
 

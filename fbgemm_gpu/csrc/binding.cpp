@@ -2,6 +2,7 @@
 
 #include <torch/csrc/stable/ops.h>
 
+#include "blocks.h"
 #include "fbgemm_cpu/runtime.h"
 
 namespace fbgemm_gpu {
@@ -46,8 +47,27 @@ Tensor empty(std::span<const int64_t> sizes, ScalarType dtype) {
   return tensor;
 }
 
+fbgemm_cpu::StridedArray strided_array(const Tensor& tensor) {
+  const auto sizes = tensor.sizes(), strides = tensor.strides();
+  return {raw_data(tensor),
+          static_cast<int64_t>(tensor.element_size()),
+          {sizes.data(), sizes.size()},
+          {strides.data(), strides.size()}};
+}
+
+Rows::Rows(const Tensor& given, int64_t width, int64_t least_stride)
+    : tensor(given), stride(width) {
+  if (given.is_contiguous()) return;
+  strided = std::make_shared<fbgemm_cpu::StridedArray>(strided_array(given));
+  const int64_t apart = strided->row_stride(width).value_or(-1);
+  if (apart >= least_stride) stride = apart, strided.reset();
+}
+
 Tensor contiguous(const Tensor& tensor) {
-  return tensor.is_contiguous() ? tensor : torch::stable::contiguous(tensor);
+  if (tensor.is_contiguous()) return tensor;
+  const Tensor packed = empty(sizes_of(tensor), tensor.scalar_type());
+  strided_array(tensor).pack(packed.data_ptr());
+  return packed;
 }
 
 Tensor contiguous_as(const Tensor& tensor, ScalarType dtype) {

@@ -21,13 +21,13 @@ Tensor stored_tensor(const PackedWeights& weights) {
 Tensor pack_weights(const Tensor& weight, int64_t format, bool per_channel, int64_t group_size) {
   require_dims(weight, "weight", 2);
   const auto chosen = static_cast<fbgemm_cpu::WeightFormat>(narrowed(format, "format"));
-  return stored_tensor(PackedWeights::from_floats(matrix_of(contiguous(weight), "weight"),
-                                                  {chosen, per_channel, group_size}));
+  return stored_tensor(
+      PackedWeights::from_floats(InputMatrix(weight, "weight"), {chosen, per_channel, group_size}));
 }
 
 Tensor pack_codes(const Tensor& codes, const Tensor& scale, const Tensor& zero_point) {
   require_dims(codes, "codes", 2);
-  return stored_tensor(PackedWeights::from_codes(matrix_of(contiguous(codes), "codes"),
+  return stored_tensor(PackedWeights::from_codes(InputMatrix(codes, "codes"),
                                                  GridTensors(scale, zero_point).grid()));
 }
 
@@ -63,9 +63,8 @@ struct Layer {
     options.output = {narrowed(output_scale), narrowed(output_zero_point, "output_zero_point")};
   }
 
-  Tensor multiply(const Tensor& strided, ScalarType output_dtype) const {
-    const Tensor input = contiguous(strided);
-    const fbgemm_cpu::Matrix rows = matrix_of(input, "input");
+  Tensor multiply(const Tensor& input, ScalarType output_dtype) const {
+    const InputMatrix rows(input, "input");
     std::vector<int64_t> sizes = sizes_of(input);
     sizes.back() = weights.shape().outputs;
     Tensor output = empty(sizes, output_dtype);

@@ -33,31 +33,28 @@ class Selections {
             " indices");
     sizes[0] = backward_rows.value_or(count);
     const Tensor output = empty(sizes, input.scalar_type());
-    int64_t bytes =
+    const int64_t width =
         given > 0 ? input.numel() / given : output.numel() / std::max<int64_t>(sizes[0], 1);
-    bytes *= input.element_size();
-    const auto [source, stride] = rows_of(input, bytes);
+    // A row of a transpose takes a line of the cache for each element, so many are worth packing.
+    const bool packs = !backward_rows && input.stride(0) == 1 && width > 1 && count > given / 4;
+    const Rows& rows = rows_.emplace_back(packs ? contiguous(input) : input, width, 0);
+    const int64_t bytes = width * input.element_size(), stride = rows.stride * input.element_size();
+    void* source = raw_data(rows.tensor);
     const Integers list = integers(kept_.emplace_back(contiguous(indices)), name);
     if (backward_rows) {
       all.push_back({list, raw_data(output), sizes[0], bytes, bytes, source, stride, name, number});
     } else {
       all.push_back({list, source, given, bytes, stride, raw_data(output), bytes, name, number});
     }
+    all.back().strided = rows.strided.get();
     return output;
   }
 
   std::vector<RowSelection> all;
 
  private:
-  // The gradient of a concatenation is a slice of columns, which is read where it lies.
-  std::pair<void*, int64_t> rows_of(const Tensor& tensor, int64_t bytes) {
-    if (!tensor.is_contiguous() && row_stride_of(tensor)) {
-      return {raw_data(tensor), tensor.stride(0) * tensor.element_size()};
-    }
-    return {raw_data(kept_.emplace_back(contiguous(tensor))), bytes};
-  }
-
   Tensors kept_;
+  std::vector<Rows> rows_;
 };
 
 Tensor select(const Tensor& input, const Tensor& indices, std::optional<int64_t>,
@@ -129,7 +126,8 @@ struct Batch {
             used);
   }
 
-  std::vector<RowSelection> selections(const Tensor& matrices, const Tensor& selected) const {
+  std::vector<RowSelection> selections(const Tensor& matrices, const Tensor& selected,
+                                       const Rows& read) const {
     const int64_t item = matrices.element_size();
     char *matrix = data<char>(matrices), *output = data<char>(selected);
     const char* list = static_cast<const char*>(indices.data);
@@ -145,7 +143,8 @@ struct Batch {
                      output,
                      step,
                      "indices of input",
-                     static_cast<int64_t>(t)});
+                     static_cast<int64_t>(t),
+                     read.strided.get()});
       list += counts[t] * (indices.is_64_bit ? 8 : 4);
       matrix += rows[t] * bytes;
       output += (side_by_side ? counts[t] > 0 : counts[t]) * bytes;
@@ -164,9 +163,8 @@ Tensor batch_select(const Tensor& inputs, const Tensor& indices, Sizes counts, S
   const Batch batch(indices, counts, rows, columns, permute);
   require(inputs.numel() == batch.matrix_size, "inputs has ", inputs.numel(),
           " elements, but the sizes give ", batch.matrix_size);
-  const Tensor source = contiguous(inputs),
-               output = empty({batch.selected_size}, inputs.scalar_type());
-  fbgemm_cpu::select_rows(batch.selections(source, output), permute);
+  const Tensor output = empty({batch.selected_size}, inputs.scalar_type());
+  fbgemm_cpu::select_rows(batch.selections(inputs, output, Rows(inputs, 1, INT64_MAX)), permute);
   return output;
 }
 
@@ -176,8 +174,8 @@ Tensor batch_add(const Tensor& grad, const Tensor& indices, Sizes counts, Sizes 
   require(grad.numel() == batch.selected_size, "grad has ", grad.numel(),
           " elements, but the sizes give ", batch.selected_size);
   const std::vector<SumType> types(counts.size(), sum_type(grad));
-  const Tensor source = contiguous(grad), output = empty({batch.matrix_size}, grad.scalar_type());
-  fbgemm_cpu::add_rows(batch.selections(output, source), types);
+  const Tensor output = empty({batch.matrix_size}, grad.scalar_type());
+  fbgemm_cpu::add_rows(batch.selections(output, grad, Rows(grad, 1, INT64_MAX)), types);
   return output;
 }
 

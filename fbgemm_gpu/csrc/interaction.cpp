@@ -66,7 +66,7 @@ std::tuple<Tensor, Tensor> dot_interaction_backward(const Tensor& grad, const Te
 // A transposed matrix needs no copy.
 Operand factor_of(const Tensor& given, const char* name) {
   require_dims(given, name, 2);
-  if (given.is_contiguous() || given.stride(0) != 1 || given.stride(1) != given.size(0)) {
+  if (given.is_contiguous() || given.stride(0) != 1 || given.stride(1) < given.size(0)) {
     return Operand::first(given, name);
   }
   Operand turned = Operand::first(torch::stable::transpose(given, 0, 1), name);
@@ -83,7 +83,7 @@ Tensor skipping_product(const Tensor& a, const Tensor& b, const std::optional<Te
   require_shape(b, "b", {a.size(1), b.size(1)});
   if (bias) require_shape(*bias, "bias", {b.size(1)});
   const Operand output = left.output({a.size(0), b.size(1)});
-  const Operand shifts = bias ? left.with(*bias, "bias") : output;
+  const Operand shifts = bias ? left.with(fbgemm_gpu::contiguous(*bias), "bias") : output;
   const auto* first_shift = static_cast<const float*>(bias ? shifts.data : nullptr);
   if (fbgemm_cpu::skipping_product(left, right, first_shift, relu, output)) return output.tensor;
   const AtenTensorHandle to = output.tensor.get();

@@ -3,7 +3,7 @@
 
 #include <numeric>
 
-#include "binding.h"
+#include "blocks.h"
 #include "fbgemm_cpu/jagged.h"
 
 namespace fbgemm_gpu {
@@ -39,15 +39,32 @@ struct Levels {
   std::vector<Integers> offsets;
 };
 
-// The slices of a tensor along its first `dims` dimensions, read where they lie. Only slices that
-// are no evenly spaced pieces cost a copy.
+// The slices of a tensor along its first `dims` dimensions.
 struct SlicesOf : fbgemm_cpu::SpacedItems {
-  SlicesOf(const Tensor& strided, const char* name, size_t dims = 1) : tensor(strided) {
-    if (dims == 1) require_rows(strided, name);
-    require(size_t(strided.dim()) >= dims, name, " must be at least ", dims, "-D, but is ",
-            strided.dim(), "-D");
-    if (!describe(dims)) tensor = fbgemm_gpu::contiguous(strided), describe(dims);
+  SlicesOf(const Tensor& given, const char* name, size_t dims = 1) : tensor(given) {
+    if (dims == 1) require_rows(given, name);
+    require(size_t(given.dim()) >= dims, name, " must be at least ", dims, "-D, but is ",
+            given.dim(), "-D");
+    const auto sizes = tensor.sizes(), strides = tensor.strides();
+    const int64_t element = item_bytes = tensor.element_size();
+    bool are_dense = true;
+    for (size_t i = sizes.size(); i-- > dims;) {
+      are_dense &= sizes[i] == 1 || strides[i] * element == item_bytes;
+      require(!__builtin_mul_overflow(item_bytes, sizes[i], &item_bytes),
+              "a row would exceed 2^63 bytes");
+    }
+    if (!are_dense && !tensor.is_contiguous()) {
+      strided = (array_ = std::make_shared<fbgemm_cpu::StridedArray>(strided_array(tensor))).get();
+    }
+    size = std::accumulate(sizes.begin(), sizes.begin() + dims, uint64_t{1}, std::multiplies());
+    data = raw_data(tensor), extent = tensor.numel() ? element : 0;
+    for (size_t i = 0; i < sizes.size() && extent; ++i)
+      extent += (sizes[i] - 1) * strides[i] * element;
+    stride = is_spaced() ? strides[dims - 1] * element : item_bytes;
   }
+
+  // Whether the kernel must follow the strides of those dimensions.
+  bool is_spaced() const { return !strided && !tensor.is_contiguous(); }
 
   // An uninitialized tensor of `count` such slices, of one leading dimension.
   Tensor empty_like(int64_t count) const {
@@ -59,39 +76,8 @@ struct SlicesOf : fbgemm_cpu::SpacedItems {
   Tensor tensor;
 
  private:
-  bool describe(size_t dims) {
-    const auto sizes = tensor.sizes(), strides = tensor.strides();
-    const int64_t element = tensor.element_size();
-    const bool is_dense = tensor.is_contiguous();
-    int64_t piece = element;
-    pieces = 1;
-    for (size_t i = sizes.size(); i-- > dims;) {
-      if (is_dense || (pieces == 1 && (sizes[i] == 1 || strides[i] * element == piece))) {
-        require(!__builtin_mul_overflow(piece, sizes[i], &piece), "a row would exceed 2^63 bytes");
-        continue;
-      }
-      if (pieces == 1) piece_stride = strides[i] * element;
-      if (sizes[i] > 1 && strides[i] * element != pieces * piece_stride) return false;
-      pieces *= sizes[i];
-    }
-    size = std::accumulate(sizes.begin(), sizes.begin() + dims, uint64_t{1}, std::multiplies());
-    data = raw_data(tensor), item_bytes = piece * pieces, extent = tensor.numel() ? element : 0;
-    for (size_t i = 0; i < sizes.size() && extent; ++i)
-      extent += (sizes[i] - 1) * strides[i] * element;
-    stride = is_dense ? item_bytes : strides[dims - 1] * element;
-    return true;
-  }
+  std::shared_ptr<const fbgemm_cpu::StridedArray> array_;
 };
-
-// The distance in elements between the slices along the first dimension, if each is contiguous.
-inline std::optional<int64_t> row_stride_of(const Tensor& tensor) {
-  uint64_t width = 1;
-  for (int64_t i = tensor.dim() - 1; i > 0; width *= tensor.size(i--)) {
-    if (!tensor.is_contiguous() && tensor.size(i) > 1 && uint64_t(tensor.stride(i)) != width)
-      return {};
-  }
-  return tensor.is_contiguous() ? width : tensor.stride(0);
-}
 
 // A padded tensor, checked against the offsets of its jagged counterpart.
 struct Padded : SlicesOf {
@@ -103,7 +89,7 @@ struct Padded : SlicesOf {
     const int64_t segments = segment_count(levels.offsets[0]);
     require(sizes[0] == segments, name, ".size(0) is ", sizes[0],
             ", but must equal the number of segments, ", segments);
-    for (size_t i = 0; i < offsets.size() && !tensor.is_contiguous(); ++i) {
+    for (size_t i = 0; i < offsets.size() && is_spaced(); ++i) {
       strides.push_back(tensor.stride(i) * tensor.element_size());
     }
     shape = {levels.offsets, std::span(sizes).subspan(1, offsets.size()), offsets_name, strides};

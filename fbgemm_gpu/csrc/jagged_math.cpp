@@ -18,7 +18,7 @@ Tensor add_ranges(const Tensor& strided, const Tensor& starts, const Tensor& len
                   int64_t rows) {
   require_rows(strided, "values");
   require_not_negative(rows, "rows");
-  const Operand values = Operand::spaced(strided, number_type(strided, "values"));
+  const Operand values(strided, number_type(strided, "values"));
   std::vector<int64_t> sizes = sizes_of(strided);
   sizes[0] = rows;
   const Operand output = values.output(sizes);
@@ -32,7 +32,7 @@ Tensor combine(const Tensor& x_values, const Tensor& y, std::vector<Tensor> offs
   require_dtype(y, "y", x_values.scalar_type());
   const Padded padded(y, "y", offsets, "x_offsets");
   require_shape(x_values, "x_values", padded.jagged_sizes(x_values.size(0)));
-  const Operand x = Operand::spaced(x_values, number_type(x_values, "x_values"));
+  const Operand x(x_values, number_type(x_values, "x_values"));
   const Operand output = x.output_like();
   fbgemm_cpu::combine_with_padded(x, padded, padded.shape, multiplies, output);
   return output.tensor;
@@ -40,7 +40,7 @@ Tensor combine(const Tensor& x_values, const Tensor& y, std::vector<Tensor> offs
 
 Tensor softmax(const Tensor& strided, const Tensor& offsets, int64_t limit) {
   require_not_negative(limit, "max_L");
-  const Operand values = Operand::spaced(strided, "values"), output = values.output_like();
+  const Operand values = Operand::first(strided, "values"), output = values.output_like();
   fbgemm_cpu::jagged_softmax(values, Argument(offsets, "x_offsets"), limit, output);
   return output.tensor;
 }
@@ -49,8 +49,9 @@ Tensor softmax_backward(const Tensor& grad_output, const Tensor& strided, const 
                         int64_t limit) {
   require_not_negative(limit, "max_L");
   require_shape(grad_output, "grad_output", sizes_of(strided));
-  const Operand output = Operand::first(strided, "output"), grad = output.output_like();
-  fbgemm_cpu::jagged_softmax_backward(Operand::spaced(grad_output, "grad_output", &output), output,
+  const Operand output = Operand::first(fbgemm_gpu::contiguous(strided), "output"),
+                grad = output.output_like();
+  fbgemm_cpu::jagged_softmax_backward(output.with(grad_output, "grad_output"), output,
                                       Argument(offsets, "x_offsets"), limit, grad);
   return grad.tensor;
 }
@@ -68,30 +69,13 @@ Tensor square_softmax_backward(const Tensor& grad_output, const Tensor& strided,
                                const Tensor& offsets, const Tensor& starts, bool transpose) {
   require_dims(strided, "output", 1);
   require_shape(grad_output, "grad_output", sizes_of(strided));
-  const Operand output = Operand::first(strided, "output"), grad = output.output_like();
+  const Operand output = Operand::first(fbgemm_gpu::contiguous(strided), "output"),
+                grad = output.output_like();
   fbgemm_cpu::square_softmax_backward(
       output.with(grad_output, "grad_output"), output,
       {Argument(offsets, "offsets"), Argument(starts, "offsets_total")}, transpose, grad);
   return grad.tensor;
 }
-
-// The matrices along one dimension of a 3-D tensor, read where they lie if one of their strides
-// is 1.
-struct Matrices : View {
-  Matrices(const Tensor& given, const char* name, const Tensor& like, int along = 0)
-      : View{}, tensor(given) {
-    require_dtype(given, name, like.scalar_type());
-    const int down = 1 - along;
-    if (given.stride(down) != 1 && given.stride(2) != 1) tensor = fbgemm_gpu::contiguous(given);
-    static_cast<View&>(*this) = {raw_data(tensor),    real_type(given, name),
-                                 given.size(down),    given.size(2),
-                                 tensor.stride(down), given.size(2) > 1 ? tensor.stride(2) : 1};
-    step = tensor.numel() ? tensor.stride(along) : 0;
-  }
-
-  Tensor tensor;
-  int64_t step;
-};
 
 Tensor grouped_product(const Tensor& bias, const Tensor& a, const Tensor& b) {
   require_dims(a, "A", 3);
@@ -100,7 +84,9 @@ Tensor grouped_product(const Tensor& bias, const Tensor& a, const Tensor& b) {
   require_shape(bias, "bias", {b.size(0), b.size(2)});
   const Operand terms = Operand::first(bias, "bias");
   const Operand output = terms.output({a.size(0), b.size(0), b.size(2)});
-  const Matrices x(a, "A", bias, 1), y(b, "B", bias);
+  require_dtype(a, "A", bias.scalar_type());
+  require_dtype(b, "B", bias.scalar_type());
+  const Matrices x(a, "A", 1, true), y(b, "B", 0, true);
   fbgemm_cpu::grouped_linear(x, x.step, y, y.step, terms, output);
   return output.tensor;
 }
@@ -113,8 +99,9 @@ Tensor dense_product(const Tensor& x_values, const Tensor& x_offsets, const Tens
   const Argument offsets(x_offsets, "x_offsets");
   require_size(y.size(0), "y.size(0)", segment_count(offsets), "the number of segments");
   require_size(y.size(1), "y.size(1)", x_values.size(1), "x_values.size(1)");
-  const Operand x = Operand::spaced(x_values, "x_values"), output = x.output({x.rows, y.size(2)});
-  const Matrices stored(y, "y", x_values);
+  const Operand x = Operand::first(x_values, "x_values"), output = x.output({x.rows, y.size(2)});
+  require_dtype(y, "y", x_values.scalar_type());
+  const Matrices stored(y, "y", 0, true);
   fbgemm_cpu::jagged_dense_product(x, offsets, limit, stored, output, stored.step);
   return output.tensor;
 }
@@ -124,8 +111,7 @@ Tensor jagged_product(const Tensor& x_values, const Tensor& y_values, const Tens
   require_dims(x_values, "x_values", 2);
   require_dims(y_values, "y_values", 2);
   require_not_negative(limit, "max_L");
-  const Operand x = Operand::spaced(x_values, "x_values"),
-                y = Operand::spaced(y_values, "y_values", &x);
+  const Operand x = Operand::first(x_values, "x_values"), y = x.with(y_values, "y_values");
   require_size(y.rows, "y_values.size(0)", x.rows, "x_values.size(0)");
   const Argument offsets(x_offsets, "x_offsets");
   const Operand output = x.output({segment_count(offsets), x.columns, y.columns}, 1);
@@ -138,7 +124,7 @@ Tensor outer_product(const Tensor& x_values, const Tensor& y_values, const Tenso
   require_dims(x_values, "x", 2);
   require_dims(y_values, "y", 2);
   require_not_negative(limit, "limit");
-  const Operand x = Operand::spaced(x_values, "x"), y = Operand::spaced(y_values, "y", &x);
+  const Operand x = Operand::first(x_values, "x"), y = x.with(y_values, "y");
   require_size(y.columns, "y.size(1)", x.columns, "x.size(1)");
   OptionalTensor output;
   fbgemm_cpu::jagged_outer_product(
@@ -155,7 +141,7 @@ Tensor apply_matrices(const Tensor& matrices, const Tensor& y_values, const Tens
   require_dims(matrices, "x", 1);
   require_dims(y_values, "y", 2);
   require_not_negative(limit, "limit");
-  const Operand x = Operand::first(matrices, "x"), y = Operand::spaced(y_values, "y", &x);
+  const Operand x = Operand::first(matrices, "x"), y = x.with(y_values, "y");
   const Operand output = x.output({rows, y.columns});
   fbgemm_cpu::apply_packed_matrices(x, transposed, y, Argument(y_offsets, "y_offsets"), limit,
                                     output, Argument(output_offsets, "output_offsets"));
@@ -176,9 +162,8 @@ int64_t head_width(const Tensor& v, const Tensor& a_values, Integers offsets) {
 Tensor weighted_sums(const Tensor& v, const Tensor& a_values, const Tensor& a_offsets) {
   const Argument offsets(a_offsets, "a_offsets");
   const int64_t width = head_width(v, a_values, offsets);
-  const Operand weights = Operand::spaced(v, "v"), output = weights.output({weights.rows, width});
-  fbgemm_cpu::weighted_sums(weights, Operand::spaced(a_values, "a_values", &weights), offsets,
-                            output);
+  const Operand weights = Operand::first(v, "v"), output = weights.output({weights.rows, width});
+  fbgemm_cpu::weighted_sums(weights, weights.with(a_values, "a_values"), offsets, output);
   return output.tensor;
 }
 
@@ -187,11 +172,11 @@ std::tuple<Tensor, Tensor> weighted_sums_backward(const Tensor& grad_output, con
   const Argument offsets(a_offsets, "a_offsets");
   const int64_t width = head_width(v, a_values, offsets);
   require_shape(grad_output, "grad_output", {v.size(0), width});
-  const Operand weights = Operand::spaced(v, "v");
-  const Operand values = Operand::spaced(a_values, "a_values", &weights);
+  const Operand weights = Operand::first(v, "v");
+  const Operand values = weights.with(a_values, "a_values");
   const Operand grad_weights = weights.output_like(), grad_values = values.output_like();
-  fbgemm_cpu::weighted_sums_backward(Operand::spaced(grad_output, "grad_output", &weights), weights,
-                                     values, offsets, grad_weights, grad_values);
+  fbgemm_cpu::weighted_sums_backward(weights.with(grad_output, "grad_output"), weights, values,
+                                     offsets, grad_weights, grad_values);
   return {grad_weights.tensor, grad_values.tensor};
 }
 

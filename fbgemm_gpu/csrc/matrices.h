@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "binding.h"
+#include "blocks.h"
 #include "fbgemm_cpu/affine.h"
 
 namespace fbgemm_gpu {
@@ -29,6 +29,17 @@ inline fbgemm_cpu::Matrix matrix_of(const Tensor& tensor, const char* name) {
   for (size_t i = 0; i + 1 < sizes.size(); ++i) rows *= sizes[i];
   return {raw_data(tensor), element_type(tensor.scalar_type(), name), rows, sizes.back()};
 }
+
+// The same for an input of any strides. As a temporary, it lives until the kernel has returned.
+struct InputMatrix : fbgemm_cpu::ConstMatrix {
+  InputMatrix(const Tensor& tensor, const char* name)
+      : MatrixView(matrix_of(tensor, name)), rows_(tensor, columns, columns) {
+    stride = rows_.stride, strided = rows_.strided.get();
+  }
+
+ private:
+  Rows rows_;
+};
 
 template <class T>
 std::span<T> span_of(const Tensor& contiguous_tensor) {

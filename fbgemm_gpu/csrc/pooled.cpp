@@ -1,5 +1,6 @@
 #include <torch/csrc/stable/ops.h>
 
+#include <cstring>
 #include <numeric>
 
 #include "fbgemm_cpu/columns.h"
@@ -22,18 +23,23 @@ int64_t columns_from(const Tensor& tensor, int64_t first) {
   return std::accumulate(sizes.begin() + first, sizes.end(), int64_t{1}, std::multiplies());
 }
 
-// Replaces `tensor` by a copy if need be. Column slices, as gradients often are, need none.
-ColumnSource source_of(Tensor& tensor, int64_t first = 1) {
-  if (const auto stride = row_stride_of(tensor); stride && first == 1) {
-    return {raw_data(tensor), columns_from(tensor, 1), *stride};
-  }
-  tensor = fbgemm_gpu::contiguous(tensor);
-  const int64_t columns = columns_from(tensor, first);
-  return {raw_data(tensor), columns, columns};
-}
+// Tensors to read, each as a matrix whose rows start at one of its dimensions.
+struct Sources : std::vector<ColumnSource> {
+  Sources() = default;
+  explicit Sources(const Tensor& tensor) { add(tensor); }
 
-void move_columns(std::span<const ColumnSource> sources, std::span<const ColumnTarget> targets,
-                  const Moves& moves, const char* name, int64_t rows, const Tensor& like) {
+  void add(const Tensor& tensor, int64_t first = 1) {
+    const int64_t columns = columns_from(tensor, first);
+    const Rows& rows = kept_.emplace_back(tensor, columns, 0);
+    push_back({raw_data(tensor), columns, rows.stride, rows.strided.get()});
+  }
+
+ private:
+  std::vector<Rows> kept_;
+};
+
+void move_columns(const Sources& sources, std::span<const ColumnTarget> targets, const Moves& moves,
+                  const char* name, int64_t rows, const Tensor& like) {
   const ScalarType dtype = like.scalar_type();
   const ColumnElement element = dtype == ScalarType::Float      ? ColumnElement::fp32
                                 : dtype == ScalarType::Half     ? ColumnElement::fp16
@@ -90,7 +96,7 @@ int64_t width_of(const Moves& moves) {
 }
 
 // Moves along dimension 1 of `input`, which becomes `width` long.
-Tensor move_features(Tensor input, Moves moves, int64_t width) {
+Tensor move_features(const Tensor& input, Moves moves, int64_t width) {
   Sizes sizes = sizes_of(input);
   sizes[1] = width;
   const Tensor output = empty(sizes, input.scalar_type());
@@ -99,9 +105,8 @@ Tensor move_features(Tensor input, Moves moves, int64_t width) {
   for (ColumnMove& move : moves) {
     move = {0, 0, move.source_column * inner, move.target_column * inner, move.width * inner};
   }
-  const ColumnSource source = source_of(input);
   const ColumnTarget target{raw_data(output), width * inner};
-  move_columns({&source, 1}, {&target, 1}, moves, "permute_list", sizes[0], output);
+  move_columns(Sources(input), {&target, 1}, moves, "permute_list", sizes[0], output);
   return output;
 }
 
@@ -154,7 +159,7 @@ Moves regroup_moves(const Tensor& strided) {
 Tensors regroup(Tensors pooled, const Tensor& permutes, const Tensor& in_shapes,
                 const Tensor& out_shapes, const Sizes& out_lengths, bool reverse) {
   require(!pooled.empty(), "pooled_embs must hold at least one tensor");
-  std::vector<ColumnSource> sources;
+  Sources sources;
   Sizes in_lengths;
   for (Tensor& tensor : pooled) {
     if (tensor.dim() != 2 || tensor.size(0) != pooled[0].size(0) ||
@@ -164,7 +169,7 @@ Tensors regroup(Tensors pooled, const Tensor& permutes, const Tensor& in_shapes,
            " and pooled_embs[0] is ", dtype_text(pooled[0].scalar_type()), " ",
            shape_text(pooled[0]));
     }
-    sources.push_back(source_of(tensor));
+    sources.add(tensor);
     in_lengths.push_back(tensor.size(1));
   }
   if (!reverse) {
@@ -190,24 +195,24 @@ Tensors regroup_forward(Tensors pooled, const Tensor& permutes, const Tensor& in
   return regroup(std::move(pooled), permutes, in_shapes, out_shapes, out_lengths, false);
 }
 
-Tensor recat(Tensor grad, const Sizes& dim_sum_per_rank) {
+Tensor recat(const Tensor& grad, const Sizes& dim_sum_per_rank) {
   require_dims(grad, "grad_output", 2);
-  const ColumnSource source = source_of(grad);
+  const int64_t columns = grad.size(1);
   const Tensor output = empty({grad.numel()}, grad.scalar_type());
   const int64_t rows = grad.size(0), column_bytes = rows * output.element_size();
   std::vector<ColumnTarget> targets;
   Moves moves;
   int64_t column = 0;
   for (const int64_t width : dim_sum_per_rank) {
-    require(width >= 0 && width <= source.columns - column, "dim_sum_per_rank[", moves.size(),
-            "] is ", width, ", but ", source.columns - column, " columns of grad_output are left");
+    require(width >= 0 && width <= columns - column, "dim_sum_per_rank[", moves.size(), "] is ",
+            width, ", but ", columns - column, " columns of grad_output are left");
     moves.push_back({0, std::ssize(moves), column, 0, width});
     targets.push_back({data<char>(output) + column * column_bytes, width});
     column += width;
   }
-  require(column == source.columns, "dim_sum_per_rank sums to ", column, ", but grad_output has ",
-          source.columns, " columns");
-  move_columns({&source, 1}, targets, moves, "dim_sum_per_rank", rows, output);
+  require(column == columns, "dim_sum_per_rank sums to ", column, ", but grad_output has ", columns,
+          " columns");
+  move_columns(Sources(grad), targets, moves, "dim_sum_per_rank", rows, output);
   return output;
 }
 
@@ -229,7 +234,7 @@ Tensor merge(Tensors pooled, int64_t uncat_dim_size, torch::stable::Device devic
     sizes[dim] = 0;
   }
 
-  std::vector<ColumnSource> sources;
+  Sources sources;
   Moves moves;
   for (Tensor& tensor : pooled) {
     if (is_nothing(tensor)) continue;
@@ -242,14 +247,24 @@ Tensor merge(Tensors pooled, int64_t uncat_dim_size, torch::stable::Device devic
     require(!__builtin_add_overflow(sizes[dim], tensor.size(dim), &sizes[dim]),
             "the output would exceed 2^63 columns");
     if (tensor.numel() == 0) continue;
-    if (tensor.scalar_type() != dtype) tensor = contiguous_as(tensor, dtype);
-    sources.push_back(source_of(tensor, dim));
+    sources.add(as_dtype(tensor, dtype), dim);
     moves.push_back({std::ssize(moves), 0, 0, width_of(moves), sources.back().columns});
   }
   const Tensor output = empty(sizes, dtype);
   if (const int64_t count = output.numel(); count > 0) {
     const ColumnTarget target{raw_data(output), width_of(moves)};
-    move_columns(sources, {&target, 1}, moves, "pooled_embeddings", count / target.columns, output);
+    const int64_t rows = count / target.columns;
+    // A single row is no block that fits the cache, so it is gathered straight into its place.
+    if (rows == 1 && std::ranges::any_of(sources, &ColumnSource::strided)) {
+      for (const ColumnMove& move : moves) {
+        const ColumnSource& source = sources[move.source];
+        char* to = data<char>(output) + move.target_column * output.element_size();
+        source.strided ? source.strided->pack(to)
+                       : void(std::memcpy(to, source.data, move.width * output.element_size()));
+      }
+    } else {
+      move_columns(sources, {&target, 1}, moves, "pooled_embeddings", rows, output);
+    }
   }
   return device.is_cpu() ? output : torch::stable::to(output, device);
 }

@@ -39,7 +39,8 @@ Feature format_of(const Tensor& rows, int64_t dim) {
 
 // A matrix, or with a layout of one feature the flat weights of a module, read where they lie.
 struct StoredRows {
-  StoredRows(const Tensor& rows, const OptionalTensor& layout, int64_t dim) : tensor(rows) {
+  StoredRows(const Tensor& rows, const OptionalTensor& layout, int64_t dim, bool is_scanned = false)
+      : tensor(rows) {
     require(dim > 0, "the queries must have 1 or more columns, not ", dim);
     if (layout) {
       require_dtype(rows, "rows", ScalarType::Byte);
@@ -52,9 +53,11 @@ struct StoredRows {
       return;
     }
     table = format_of(rows, dim);
-    if (!is_double() && rows.stride(1) == 1 && rows.stride(0) > rows.size(1) && table.rows > 1) {
-      table.stride = rows.stride(0) * rows.element_size();
-    } else {
+    const Rows own(rows, rows.size(1), is_double() ? INT64_MAX : rows.size(1));
+    table.stride = own.stride * rows.element_size();
+    if (is_scanned) {
+      strided = own.strided;
+    } else if (own.strided) {
       tensor = fbgemm_gpu::contiguous(rows);
     }
     bytes = {data<uint8_t>(tensor), size_t(table.rows * table.stride)};
@@ -67,23 +70,26 @@ struct StoredRows {
   Tensor widened(const Tensor& given, const char* name) const {
     require_dims(given, name, 2);
     is_double() ? require_dtype(given, name, ScalarType::Double) : void(float_type(given, name));
-    return contiguous_as(given, sum_dtype());
+    return as_dtype(given, sum_dtype());
   }
 
   Tensor tensor;
   Feature table;
   std::span<uint8_t> bytes;
+  std::shared_ptr<const fbgemm_cpu::StridedArray> strided;
 };
 
 // The rows of `ids`, [N, K], as N bags. The table kernels have no FP64, which takes each_pair().
 class ChosenRows {
  public:
-  ChosenRows(const Tensor& ids, const Feature& table, const Tensor& per_bag)
-      : ids_(ids, "ids"), offsets_(per_bag.size(0) + 1) {
+  // The vectors of the `count` bags are `stride` apart.
+  ChosenRows(const Tensor& ids, const Feature& table, int64_t count, int64_t stride)
+      : ids_(ids, "ids"), offsets_(count + 1), block_{0, count, 0, stride} {
     require_dims(ids, "ids", 2);
-    require_size(ids.size(0), "ids.size(0)", per_bag.size(0), "the number of queries");
+    require_size(ids.size(0), "ids.size(0)", count, "the number of queries");
     for (int64_t i = 0, k = ids.size(1); i < std::ssize(offsets_); ++i) offsets_[i] = i * k;
     batch = {{&table, 1}, ids_, {offsets_.data(), std::ssize(offsets_)}};
+    batch.blocks = {&block_, 1}, batch.blocks_may_overlap = true;
   }
 
   // Runs a table kernel, or for FP64 calls term(pair, place in its bag's vector, place in the
@@ -101,7 +107,8 @@ class ChosenRows {
     check_ids();
     const int64_t dim = batch.features[0].dim;
     for (int64_t i = 0; i < ids_.size; ++i) {
-      for (int64_t d = 0; d < dim; ++d) term(i, i / offsets_[1] * dim + d, ids_[i] * dim + d);
+      for (int64_t d = 0; d < dim; ++d)
+        term(i, i / offsets_[1] * block_.stride + d, ids_[i] * dim + d);
     }
   }
 
@@ -118,6 +125,7 @@ class ChosenRows {
 
   Argument ids_;
   std::vector<int64_t> offsets_;
+  fbgemm_cpu::Block block_;
 };
 
 // The FP64 loops add to their output.
@@ -135,26 +143,26 @@ int64_t width_of(const Tensor& queries) {
 std::tuple<Tensor, Tensor> top_k(const Tensor& queries, const Tensor& stored,
                                  const OptionalTensor& layout, int64_t k,
                                  const OptionalTensor& exclude, const OptionalTensor& offsets) {
-  const StoredRows rows(stored, layout, width_of(queries));
+  const StoredRows rows(stored, layout, width_of(queries), true);
   require(!rows.is_double(), "rows cannot be torch.float64");
   require(k >= 0 && k <= rows.table.rows, "k is ", k, ", outside [0, ", rows.table.rows, "]");
-  return searched(queries, k, exclude, offsets, [&](const auto&... arguments) {
-    fbgemm_cpu::top_k(rows.bytes, rows.table, arguments...);
+  return searched(queries, k, exclude, offsets, [&](fbgemm_cpu::Search search, auto... results) {
+    search.strided_rows = rows.strided.get();
+    fbgemm_cpu::top_k(rows.bytes, rows.table, search, results...);
   });
 }
 
 Tensor gather_dot(const Tensor& queries, const Tensor& stored, const OptionalTensor& layout,
                   const Tensor& ids) {
   const StoredRows rows(stored, layout, width_of(queries));
-  const Tensor vectors = rows.widened(queries, "queries");
-  const ChosenRows chosen(ids, rows.table, vectors);
+  const BagVectors vectors(rows.widened(queries, "queries"));
+  const ChosenRows chosen(ids, rows.table, queries.size(0), vectors.stride);
   const Tensor output = sums_for(rows, sizes_of(ids));
-  const double *q = data<double>(vectors), *w = data<double>(rows.tensor);
+  const double *q = data<double>(vectors.tensor), *w = data<double>(rows.tensor);
   chosen.run(
       rows.is_double(),
       [&] {
-        sample_weight_gradients(rows.bytes, chosen.batch, {q, vectors.numel()},
-                                data<float>(output));
+        sample_weight_gradients(rows.bytes, chosen.batch, {q, vectors.size}, data<float>(output));
       },
       [&, out = data<double>(output)](int64_t i, int64_t at, int64_t row) {
         out[i] += q[at] * w[row];
@@ -165,9 +173,9 @@ Tensor gather_dot(const Tensor& queries, const Tensor& stored, const OptionalTen
 Tensor to_queries(const Tensor& grad, const Tensor& stored, const OptionalTensor& layout,
                   const Tensor& ids, int64_t dim) {
   const StoredRows rows(stored, layout, dim);
-  const Tensor factors = rows.widened(grad, "grad");
+  const Tensor factors = fbgemm_gpu::contiguous(rows.widened(grad, "grad"));
   require_shape(grad, "grad", sizes_of(ids));
-  ChosenRows chosen(ids, rows.table, factors);
+  ChosenRows chosen(ids, rows.table, grad.size(0), dim);
   chosen.batch.sample_weights = data<float>(factors);
   const Tensor output = sums_for(rows, {grad.size(0), dim});
   const double *g = data<double>(factors), *w = data<double>(rows.tensor);
@@ -185,17 +193,18 @@ Tensor to_rows(const Tensor& grad, const Tensor& queries, const Tensor& ids, int
                ScalarType dtype) {
   const int64_t dim = width_of(queries);
   const StoredRows rows(empty({height, dim}, dtype), {}, dim);
-  const Tensor factors = rows.widened(grad, "grad"), vectors = rows.widened(queries, "queries");
+  const Tensor factors = fbgemm_gpu::contiguous(rows.widened(grad, "grad"));
+  const BagVectors vectors(rows.widened(queries, "queries"));
   require_shape(grad, "grad", sizes_of(ids));
-  ChosenRows chosen(ids, rows.table, vectors);
+  ChosenRows chosen(ids, rows.table, queries.size(0), vectors.stride);
   chosen.batch.sample_weights = data<float>(factors);
   Tensor output = rows.tensor;
   torch::stable::zero_(output);
-  const double *g = data<double>(factors), *q = data<double>(vectors);
+  const double *g = data<double>(factors), *q = data<double>(vectors.tensor);
   const fbgemm_cpu::Optimizer adding{.learning_rate = -1, .skips_overflow = false};
   chosen.run(
       rows.is_double(),
-      [&] { fbgemm_cpu::update(rows.bytes, chosen.batch, {q, vectors.numel()}, adding, {}); },
+      [&] { fbgemm_cpu::update(rows.bytes, chosen.batch, {q, vectors.size}, adding, {}); },
       [&, out = data<double>(output)](int64_t i, int64_t at, int64_t row) {
         out[row] += g[i] * q[at];
       });

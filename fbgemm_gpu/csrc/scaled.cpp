@@ -1,37 +1,35 @@
 // Affine quantization and the FP8 operators. They share a file, as each takes seconds to compile.
-#include "blocks.h"
 #include "fbgemm_cpu/fp8.h"
 #include "matrices.h"
 
 namespace fbgemm_gpu {
 namespace {
 
+using fbgemm_cpu::ConstMatrix;
 using fbgemm_cpu::Matrix;
 
 // Calls body(input, output) on matrices, the output being a new tensor of the input's shape.
 template <class Body>
-Tensor mapped(const Tensor& strided, ScalarType dtype, Body body) {
-  const Tensor input = contiguous(strided);
+Tensor mapped(const Tensor& input, ScalarType dtype, Body body) {
   Tensor output = empty(sizes_of(input), dtype);
-  body(matrix_of(input, "input"), matrix_of(output, "output"));
+  body(InputMatrix(input, "input"), matrix_of(output, "output"));
   return output;
 }
 
-std::tuple<Tensor, Tensor> choose_quantization(const Tensor& strided, int64_t entries,
+std::tuple<Tensor, Tensor> choose_quantization(const Tensor& input, int64_t entries,
                                                int64_t group_size, ScalarType dtype, bool symmetric,
                                                int64_t bits) {
-  const Tensor input = contiguous(strided);
   Tensor scale = empty({entries}, ScalarType::Float), zeros = empty({entries}, ScalarType::Int);
   const fbgemm_cpu::CodeOptions codes = {element_type(dtype, "dtype"), symmetric,
                                          narrowed(bits, "bits")};
-  fbgemm_cpu::choose_quantization(matrix_of(input, "input"), codes, group_size,
+  fbgemm_cpu::choose_quantization(InputMatrix(input, "input"), codes, group_size,
                                   span_of<float>(scale), span_of<int32_t>(zeros));
   return {scale, zeros};
 }
 
 Tensor quantize_affine(const Tensor& input, const Tensor& scale, const Tensor& zero_point,
                        int64_t group_size, ScalarType dtype, int64_t bits) {
-  return mapped(input, dtype, [&](Matrix from, Matrix to) {
+  return mapped(input, dtype, [&](ConstMatrix from, Matrix to) {
     fbgemm_cpu::quantize(from, GridTensors(scale, zero_point).grid(group_size), to,
                          narrowed(bits, "bits"));
   });
@@ -39,7 +37,7 @@ Tensor quantize_affine(const Tensor& input, const Tensor& scale, const Tensor& z
 
 Tensor dequantize_affine(const Tensor& input, const Tensor& scale, const Tensor& zero_point,
                          int64_t group_size, ScalarType dtype) {
-  return mapped(input, dtype, [&](Matrix from, Matrix to) {
+  return mapped(input, dtype, [&](ConstMatrix from, Matrix to) {
     fbgemm_cpu::dequantize(from, GridTensors(scale, zero_point).grid(group_size), to);
   });
 }
@@ -47,7 +45,7 @@ Tensor dequantize_affine(const Tensor& input, const Tensor& scale, const Tensor&
 Tensor requantize(const Tensor& input, const Tensor& scale, const Tensor& zero_point,
                   int64_t group_size, const Tensor& output_scale, const Tensor& output_zero_point,
                   ScalarType dtype) {
-  return mapped(input, dtype, [&](Matrix from, Matrix to) {
+  return mapped(input, dtype, [&](ConstMatrix from, Matrix to) {
     const GridTensors output(output_scale, output_zero_point);
     const int64_t output_group_size = output_scale.numel() == 1 ? 0 : group_size;
     fbgemm_cpu::requantize(from, GridTensors(scale, zero_point).grid(group_size), to,
@@ -55,21 +53,8 @@ Tensor requantize(const Tensor& input, const Tensor& scale, const Tensor& zero_p
   });
 }
 
-// As mapped(), where each row stands alone. The body also gets the number of its first row.
-template <class Body>
-Tensor mapped_rows(const Tensor& input, ScalarType dtype, Body body) {
-  const Tensor output = empty(sizes_of(input), dtype);
-  const Matrix from = matrix_of(input, "input"), to = matrix_of(output, "output");
-  in_blocks(input, [&](const void* in, int64_t first, int64_t rows) {
-    body(Matrix{const_cast<void*>(in), from.type, rows, from.columns},
-         Matrix{to.at(first), to.type, rows, to.columns}, first);
-  });
-  return output;
-}
-
 Tensor convert(const Tensor& input, ScalarType dtype) {
-  return mapped_rows(input, dtype,
-                     [](Matrix from, Matrix to, int64_t) { fbgemm_cpu::convert(from, to); });
+  return mapped(input, dtype, fbgemm_cpu::convert);
 }
 
 Tensor floats(const Tensor& tensor, const char* name) {
@@ -83,19 +68,19 @@ std::tuple<Tensor, Tensor> quantize_scaled_fp8(const Tensor& input,
   const Tensor scale =
       measured_rows ? empty({}, ScalarType::Float) : empty({rows_in(input)}, ScalarType::Float);
   float* scales = data<float>(scale);
-  const auto whole = [&](Matrix from, Matrix to) {
-    *scales = fbgemm_cpu::quantize_fp8_tensor(from, to, *measured_rows, narrowed(limit));
+  const auto quantize = [&](ConstMatrix from, Matrix to) {
+    if (measured_rows) {
+      *scales = fbgemm_cpu::quantize_fp8_tensor(from, to, *measured_rows, narrowed(limit));
+    } else {
+      fbgemm_cpu::quantize_fp8_rows(from, to, span_of<float>(scale), narrowed(limit));
+    }
   };
-  const auto by_row = [&](Matrix from, Matrix to, int64_t first) {
-    fbgemm_cpu::quantize_fp8_rows(from, to, {scales + first, size_t(from.rows)}, narrowed(limit));
-  };
-  return {measured_rows ? mapped(input, dtype, whole) : mapped_rows(input, dtype, by_row), scale};
+  return {mapped(input, dtype, quantize), scale};
 }
 
 // The operands and the output of one product or, if `batched`, of one for each first index.
 struct Fp8Call {
-  Fp8Call(const Tensor& xq, const Tensor& wq, bool batched)
-      : x_codes(contiguous(xq)), w_codes(contiguous(wq)) {
+  Fp8Call(const Tensor& xq, const Tensor& wq, bool batched) : x_codes(xq), w_codes(wq) {
     if (batched) require_dims(xq, "XQ", 3);
     if (xq.dim() < 2) fail("XQ must be at least 2-D, but has shape ", shape_text(xq));
     require_dims(wq, "WQ", batched ? 3 : 2);
@@ -107,8 +92,8 @@ struct Fp8Call {
     output = empty(sizes, ScalarType::BFloat16);
   }
 
-  Matrix part(const Tensor& tensor, const char* name, int64_t index) const {
-    Matrix matrix = matrix_of(tensor, name);
+  template <class Void>
+  fbgemm_cpu::MatrixView<Void> part(fbgemm_cpu::MatrixView<Void> matrix, int64_t index) const {
     matrix.rows /= batch;
     matrix.data = matrix.at(index * matrix.rows);
     return matrix;
@@ -126,10 +111,11 @@ struct Fp8Call {
 
   Tensor run(Scales x, Scales w, std::span<const float> bias = {}) const {
     for (int64_t i = 0; i < batch; ++i) {
-      fbgemm_cpu::gemm_fp8(
-          {part(x_codes, "XQ", i), part(x.values, "x_scale", i), x.block_rows, x.block_columns},
-          {part(w_codes, "WQ", i), part(w.values, "w_scale", i), w.block_rows, w.block_columns},
-          part(output, "output", i), part(bias, "bias", i));
+      fbgemm_cpu::gemm_fp8({part(InputMatrix(x_codes, "XQ"), i), part(x.values, "x_scale", i),
+                            x.block_rows, x.block_columns},
+                           {part(InputMatrix(w_codes, "WQ"), i), part(w.values, "w_scale", i),
+                            w.block_rows, w.block_columns},
+                           part(matrix_of(output, "output"), i), part(bias, "bias", i));
     }
     return output;
   }

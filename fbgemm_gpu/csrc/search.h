@@ -13,8 +13,9 @@ std::tuple<Tensor, Tensor> searched(const Tensor& queries, int64_t k,
                                     const std::optional<Tensor>& offsets, Kernel kernel) {
   float_type(queries, "queries");
   require(exclude.has_value() == offsets.has_value(), "exclude and exclude_offsets go together");
-  const Tensor vectors = contiguous_as(queries, ScalarType::Float);
-  fbgemm_cpu::Search search{data<float>(vectors), queries.size(0), k};
+  const Rows vectors(as_dtype(queries, ScalarType::Float), 1, INT64_MAX);
+  fbgemm_cpu::Search search{data<float>(vectors.tensor), queries.size(0), k};
+  search.strided_queries = vectors.strided.get();
   std::optional<Argument> excluded, bounds;
   if (exclude) {
     search.excluded = excluded.emplace(*exclude, "exclude");

@@ -1,8 +1,6 @@
 #include <array>
-#include <numeric>
 
 #include "fbgemm_cpu/batching.h"
-#include "fbgemm_cpu/index_select.h"
 #include "jagged.h"
 #include "sparse.h"
 
@@ -33,9 +31,10 @@ Tensor reorder_lengths(const Tensor& lengths, const Tensor& batch_offsets, int64
 }
 
 // `hint`, unless negative, is the output's size. Without broadcasting, that is the input's too.
-Tensor reorder(const Tensor& offsets, std::span<const ItemArray> inputs, const Tensor& reordered,
+template <class Arrays>
+Tensor reorder(const Tensor& offsets, const Arrays& inputs, const Tensor& reordered,
                const Tensor& batch_offsets, int64_t columns, bool broadcast, int64_t hint,
-               const char* hint_name) {
+               const char* hint_name, const fbgemm_cpu::StridedArray* strided = nullptr) {
   const std::vector<fbgemm_cpu::Items> items(inputs.begin(), inputs.end());
   OptionalTensor result;
   const auto allocate = [&](int64_t size) {
@@ -48,7 +47,7 @@ Tensor reorder(const Tensor& offsets, std::span<const ItemArray> inputs, const T
   const IntegerArray requests(batch_offsets, "batch_offsets");
   fbgemm_cpu::reorder_segments({requests, columns, broadcast}, IntegerArray(offsets, "offsets"),
                                IntegerArray(reordered, "reordered_offsets"), items,
-                               std::ref(allocate));
+                               std::ref(allocate), strided);
   return *result;
 }
 
@@ -61,22 +60,10 @@ Tensor reorder_indices(const Tensor& offsets, const Tensor& indices, const Tenso
 
 Tensor reorder_embeddings(const Tensor& offsets, const Tensor& embeddings, const Tensor& reordered,
                           const Tensor& batch_offsets, int64_t candidates) {
-  const char* name = "cat_sequence_embeddings";
-  const auto run = [&](const Tensor& values) {
-    return reorder(offsets, std::array{ItemArray::rows(values, name)}, reordered, batch_offsets,
-                   candidates, false, -1, "");
-  };
-  const SlicesOf rows(embeddings, name);
-  if (rows.are_joined() || rows.pieces > 1) return run(rows.tensor);
-  // Rows that lie apart are selected by their reordered numbers.
-  const Tensor numbers = empty({rows.size}, ScalarType::Long), output = rows.empty_like(rows.size);
-  std::iota(data<int64_t>(numbers), data<int64_t>(numbers) + rows.size, int64_t{0});
-  const IntegerArray order(run(numbers), name);
-  const int64_t bytes = rows.item_bytes;
-  fbgemm_cpu::select_rows(
-      std::array{fbgemm_cpu::RowSelection{order, raw_data(rows.tensor), rows.size, bytes,
-                                          rows.stride, raw_data(output), bytes, name, -1}});
-  return output;
+  const SlicesOf slices(embeddings, "cat_sequence_embeddings");
+  const Rows gathered(embeddings, 1, INT64_MAX);
+  return reorder(offsets, std::array{slices}, reordered, batch_offsets, candidates, false, -1, "",
+                 gathered.strided.get());
 }
 
 Tensor pinned(const Tensor& tensor) {
@@ -146,7 +133,7 @@ Tensor unpack(const Tensor& strided, const Tensor& strided_lengths, int64_t tota
   const SlicesOf packed(strided, "data", 2);
   const Tensor values = empty(sizes, strided.scalar_type());
   std::optional<int64_t> stride;
-  if (!packed.tensor.is_contiguous()) stride = packed.tensor.stride(0) * strided.element_size();
+  if (packed.is_spaced()) stride = packed.tensor.stride(0) * strided.element_size();
   fbgemm_cpu::unpack_segments(lengths, packed, max_length, total_length, values.data_ptr(), stride);
   return values;
 }

@@ -2,6 +2,8 @@
 
 #include <atomic>
 
+#include "blocks.h"
+
 namespace fbgemm_gpu {
 namespace {
 
@@ -62,6 +64,19 @@ void announce(const fbgemm_cpu::Repairs& repairs, int64_t mode, const Tensor& wa
   if (repairs.count == 0) return;
   warn("fbgemm: " + repairs.first + ". Repairs in this batch: " + std::to_string(repairs.count) +
        ".");
+}
+
+BagVectors::BagVectors(const Tensor& matrix) : tensor(matrix) {
+  const int64_t width = matrix.size(1), bytes = width * matrix.element_size();
+  const Rows rows(matrix, width, 0);
+  stride = rows.stride;
+  if (rows.strided && matrix.stride(0) == 0) {
+    tensor = empty({width}, matrix.scalar_type()), stride = 0;
+    rows.strided->gather(raw_data(matrix), 1, bytes, bytes, raw_data(tensor), bytes);
+  } else if (rows.strided) {
+    tensor = fbgemm_gpu::contiguous(matrix);
+  }
+  size = matrix.numel() ? (matrix.size(0) - 1) * stride + width : 0;
 }
 
 BatchArguments::BatchArguments(const Tensor& layout, const Tensor& indices, const Tensor& offsets,

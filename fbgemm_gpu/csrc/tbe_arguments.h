@@ -22,6 +22,15 @@ fbgemm_cpu::Bounds bounds_of(int64_t mode);
 // In a WARNING mode, sets the counter `warning` to the number of repairs, and warns of the first.
 void announce(const fbgemm_cpu::Repairs& repairs, int64_t mode, const Tensor& warning);
 
+// A matrix with a vector for each bag. Kernels read those at random and often, so rows that are not
+// dense are packed: all of them, or the one that all repeat.
+struct BagVectors {
+  explicit BagVectors(const Tensor& matrix);
+
+  Tensor tensor;
+  int64_t stride, size;  // in elements
+};
+
 // A Batch, and the contiguous tensors that it points into.
 class BatchArguments {
  public:

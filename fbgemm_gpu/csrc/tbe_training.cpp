@@ -9,7 +9,7 @@ namespace {
 
 using fbgemm_cpu::Optimizer;
 
-// The gradient of a lookup's output. Columns cut from a wider matrix are read where they are.
+// The gradient of a lookup's output. Rows that lie apart, or repeat one, are read where they are.
 class Gradient {
  public:
   Gradient(const Tensor& gradient, BatchArguments& arguments) : tensor_(gradient) {
@@ -23,17 +23,21 @@ class Gradient {
            ", ", width, "]");
     }
     if (!is_matrix) require_dims(gradient, "gradient", 1);
-    const bool is_slice = is_matrix && height > 1 && gradient.stride(1) == 1 &&
-                          gradient.stride(0) > width &&
-                          (is_pooled || bag_each_index(batch, width, gradient.stride(0)));
-    if (!is_slice) tensor_ = contiguous(gradient);
-    values = {raw_data(tensor_), tensor_.numel(), float_type(gradient, "gradient")};
-    if (!is_slice) return;
-    values.size = (height - 1) * gradient.stride(0) + width;
-    if (!is_pooled) return;
+    const FloatType type = float_type(gradient, "gradient");
+    int64_t stride = width, size = gradient.numel();
+    if (is_matrix && !gradient.is_contiguous()) {
+      const BagVectors rows(gradient);
+      if (is_pooled || rows.stride == width || bag_each_index(batch, width, rows.stride)) {
+        tensor_ = rows.tensor, stride = rows.stride, size = rows.size;
+      }
+    }
+    if (stride == width) tensor_ = contiguous(tensor_);
+    values = {raw_data(tensor_), size, type};
+    batch.blocks_may_overlap = stride != width;
+    if (stride == width || !is_pooled) return;
     uint64_t column = 0;
     for (const fbgemm_cpu::Feature& feature : batch.features) {
-      blocks_.push_back({std::ssize(blocks_), height, int64_t(column), gradient.stride(0)});
+      blocks_.push_back({std::ssize(blocks_), height, int64_t(column), stride});
       column += feature.dim;
     }
     batch.blocks = blocks_;
@@ -47,7 +51,7 @@ class Gradient {
     const Integers offsets = batch.offsets;
     const int64_t features = std::ssize(batch.features), count = batch.indices.size;
     if (batch.sample_weights || !batch.blocks.empty() || features == 0 || offsets.size < 2 ||
-        (offsets.size - 1) % features || offsets[0] != 0 || offsets[offsets.size - 1] != count) {
+        (offsets.size - 1) % features || offsets[0] < 0 || offsets[offsets.size - 1] != count) {
       return false;
     }
     const auto rise = [&](const auto* at) { return std::is_sorted(at, at + offsets.size); };
@@ -57,9 +61,9 @@ class Gradient {
       const int64_t first = offsets[i * bags];
       blocks_.push_back({i, offsets[(i + 1) * bags] - first, first * stride, stride});
     }
-    offsets_.resize(count + 1);
-    std::iota(offsets_.begin(), offsets_.end(), int64_t{0});
-    batch.offsets = {offsets_.data(), count + 1, true};
+    offsets_.resize(count + 1 - offsets[0]);
+    std::iota(offsets_.begin(), offsets_.end(), offsets[0]);
+    batch.offsets = {offsets_.data(), std::ssize(offsets_), true};
     batch.pooling = fbgemm_cpu::Pooling::sum, batch.blocks = blocks_;
     return true;
   }

@@ -11,6 +11,7 @@ from fbgemm_gpu.kernels import _tiles
 from fbgemm_gpu.kernels._indexing import multiple, span
 from fbgemm_gpu.kernels._launch import divide_up, launch
 from fbgemm_gpu.kernels._numbers import bits_of, load
+from fbgemm_gpu.kernels._strides import places, steps_of
 
 
 @triton.jit
@@ -23,10 +24,11 @@ def block_values(
     COLUMNS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """A tile of the blocks numbered [rows, 1], with zeros past a row's end, and where it is not."""
-    count, per_row, size, width = shape
+    count, per_row, size, width, steps = shape
     first, columns = blocks % per_row * size, span(tile, COLUMNS)[None, :]
     mask = (blocks < count) & (columns < multiple(tl.minimum(width - first, size), ALIGN))
-    return load(input + multiple(blocks // per_row * width + first, ALIGN) + columns, mask), mask
+    dense = input + multiple(blocks // per_row * width + first, ALIGN) + columns
+    return load(places(input, steps, blocks // per_row, first + columns, dense), mask), mask
 
 
 @triton.jit
@@ -77,8 +79,8 @@ def launch_encoder(
     count, width = math.prod(input.shape[:-1]) * per_row, input.shape[-1]
     tile = _tiles.QUANTIZE.tile(size)
     launch(
-        *(function, divide_up(count, tile.rows), tile, input.detach().contiguous(), output),
-        *((count, per_row, size, width), *rest),
+        *(function, divide_up(count, tile.rows), tile, input.detach(), output),
+        *((count, per_row, size, width, steps_of(input, -1)), *rest),
         ALIGN=math.gcd(size, width, 16),
         # Each rounding shows in the bytes, so none may be fused away.
         enable_fp_fusion=False,

@@ -11,6 +11,7 @@ from torch import Tensor
 from fbgemm_gpu.kernels import _tiles
 from fbgemm_gpu.kernels._indexing import count_up_to, multiple, program, span
 from fbgemm_gpu.kernels._launch import divide_up, kernel, launch
+from fbgemm_gpu.kernels._strides import places, steps_of
 from fbgemm_gpu.ops._checks import INDEX_DTYPES
 
 WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -27,6 +28,7 @@ def are_rows(*tensors: Tensor | None) -> bool:
 @kernel
 def _copy_rows(
     values: tl.tensor,
+    steps: tl.tuple,
     output: tl.tensor,
     arguments: tl.tuple,
     height: tl.int64,
@@ -47,22 +49,26 @@ def _copy_rows(
         tl.store(output + rows + columns, tl.where(exists, sources, 0), mask)
     else:
         exists &= (sources >= 0) & (sources < height)
-        pointers = values + multiple(sources * width, ALIGN) + columns
+        dense = values + multiple(sources * width, ALIGN) + columns
+        pointers = places(values, steps, sources, columns, dense)
         words = tl.load(pointers, mask & exists, other=fill.to(values.dtype.element_ty))
         tl.store(output + multiple(rows * width, ALIGN) + columns, words, mask)
 
 
 def copied_rows(
-    values: Tensor, size: int, source: Any, arguments: tuple[Any, ...], fill: int = 0
+    values: Tensor, size: int, source: Any, arguments: tuple[Any, ...], fill: int = 0, dims: int = 1
 ) -> Tensor:
-    """`size` rows of `values`. source(rows, live, arguments) gives each one's, if it has one."""
-    height, *shape = values.shape
-    output, width, values = values.new_empty(size, *shape), math.prod(shape), values.contiguous()
+    """`size` rows of `values`. source(rows, live, arguments) gives each one's, if it has one.
+
+    Rows count through the first `dims` dimensions.
+    """
+    height, shape = math.prod(values.shape[:dims]), values.shape[dims:]
+    output, width = values.new_empty(size, *shape), math.prod(shape)
     word, tile = WORDS[values.element_size()], _tiles.ELEMENTS.tile(width)
     words = (values, output) if values.dtype == word else (values.view(word), output.view(word))
     launch(
         *(_copy_rows, divide_up(size, tile.rows) * divide_up(width, tile.columns), tile),
-        *(*words, arguments, height, size, width, fill),
+        *(words[0], steps_of(values, dims), words[1], arguments, height, size, width, fill),
         SOURCE=source,
         ALIGN=math.gcd(width, 16),
     )
@@ -100,6 +106,6 @@ def gathered(values: Tensor, starts: Tensor, ends: Tensor, size: int) -> Tensor:
 def ranges(starts: Tensor, ends: Tensor, size: int, dtype: torch.dtype) -> Tensor:
     """The numbers of the rows that `gathered` would read."""
     output, tile = ends.new_empty(size, dtype=dtype), _tiles.ELEMENTS.tile()
-    arguments = None, output, _ranges(starts, ends), 0, size, 1, 0
+    arguments = None, None, output, _ranges(starts, ends), 0, size, 1, 0
     launch(_copy_rows, divide_up(size, tile.rows), tile, *arguments, SOURCE=_in_ranges, ALIGN=1)
     return output

@@ -20,7 +20,7 @@ _CAUSAL, _LATER_ONLY = tl.constexpr(int(Mask.CAUSAL)), tl.constexpr(int(Mask.LAT
 
 
 class _Batch(NamedTuple):
-    """An operand is a tensor, and the strides of its rows and heads."""
+    """An operand is a tensor, and the strides of its rows, heads and columns."""
 
     q: Any
     k: Any
@@ -32,15 +32,24 @@ class _Batch(NamedTuple):
     tiles: int  # the programs that share one head of one sequence
     scale: float
     factor: float
+    queries: Any  # those of each sequence, where attention pools
 
 
 @triton.jit
 def _sequence(batch: tl.tuple) -> tuple[tl.tensor, ...]:
-    """This program's head, first row and length, and then its first tile."""
+    """This program's keys and queries, each as a head, a first row and a length, and its tile.
+
+    The queries of pooling have the sequence's number for their head.
+    """
     number, head = program() // batch.tiles // batch.heads, program() // batch.tiles % batch.heads
     begin = tl.minimum(tl.maximum(tl.load(batch.offsets + number).to(tl.int64), 0), batch.rows)
     end = tl.minimum(tl.maximum(tl.load(batch.offsets + number + 1), begin), batch.rows)
-    return (head, begin, tl.minimum(end - begin, batch.limit)), program() % batch.tiles
+    length = tl.minimum(end - begin, batch.limit)
+    if batch.queries is None:
+        asking = head, begin, length
+    else:
+        asking = number, begin * 0, tl.where(length > 0, batch.queries, length)
+    return (head, begin, length), asking, program() % batch.tiles
 
 
 @triton.constexpr_function
@@ -53,7 +62,7 @@ def _padded(dim: int) -> int:
 def _places(x: tl.tuple, sequence: tl.tuple, at: tl.tensor, DIM: tl.constexpr) -> tl.tuple:
     head, first, length = sequence
     columns = tl.arange(0, _padded(DIM))[None, :]
-    pointers = x[0] + (first + at)[:, None] * x[1] + head * x[2] + columns
+    pointers = x[0] + (first + at)[:, None] * x[1] + head * x[2] + columns.to(tl.int64) * x[3]
     return pointers, (at < length)[:, None] & (columns < DIM)
 
 
@@ -82,6 +91,18 @@ def _by_position(
 
 
 @triton.jit
+def _by_pair(
+    bias: tl.tuple, sequence: tl.tuple, asking: tl.tuple, queries: tl.tensor, keys: tl.tensor
+) -> tl.tuple:
+    """Pointers into the bias of pooling, an operand and its number of keys, and which exist."""
+    x, size = bias
+    pointers = x[0] + keys[None, :] * x[1] + asking[0] * x[2] + queries[:, None] * x[3]
+    return pointers, (keys[None, :] < tl.minimum(size, sequence[2])) & (
+        queries[:, None] < asking[2]
+    )
+
+
+@triton.jit
 def _by_time(bias: tl.tuple, sequence: tl.tuple, queries: tl.tensor, keys: tl.tensor) -> tl.tensor:
     head, first, length = sequence
     _, size, boundaries, query_times, key_times = bias
@@ -107,9 +128,10 @@ def _attend(
     batch: tl.tuple,
     position_bias: tl.tuple,
     time_bias: tl.tuple,
+    pair_bias: tl.tuple,
     output: tl.tuple,
     gradient: tl.tuple,
-    notes: tl.tensor,
+    notes: tl.tuple,
     D: tl.constexpr,
     E: tl.constexpr,
     MASK: tl.constexpr,
@@ -118,11 +140,11 @@ def _attend(
     ROWS: tl.constexpr,
 ) -> None:
     """With a `gradient`, notes each query's log-sum-exp and gradient·output in place of output."""
-    sequence, tile = _sequence(batch)
-    head, first, length = sequence
-    while tile * ROWS < length:
+    sequence, asking, tile = _sequence(batch)
+    length = sequence[2]
+    while tile * ROWS < asking[2]:
         queries = span(tile, ROWS)
-        own = _rows(batch.q, sequence, queries, D)
+        own = _rows(batch.q, asking, queries, D)
         peak = tl.full([ROWS], -3e38, tl.float32)  # finite, since a bias may hide a whole tile
         total = tl.zeros([ROWS], tl.float32)
         sums = tl.zeros([ROWS, _padded(E)], tl.float32)
@@ -137,6 +159,9 @@ def _attend(
                 )
             if time_bias is not None:
                 scores += tl.load(time_bias[0] + _by_time(time_bias, sequence, queries, keys))
+            if pair_bias is not None:
+                pairs, exist = _by_pair(pair_bias, sequence, asking, queries, keys)
+                scores += load(pairs, exist)
             seen = _seen(sequence, queries, keys, MASK)
             if IS_SILU:
                 weights = tl.where(seen, scores / (1 + tl.exp(-scores)), 0.0)
@@ -153,12 +178,12 @@ def _attend(
             other += 1
         sums *= batch.factor if IS_SILU else (batch.factor / total)[:, None]
         if gradient is None:
-            _set_rows(output, sequence, queries, sums, E)
+            _set_rows(output, asking, queries, sums, E)
         else:
-            own_notes = notes + ((first + queries) * batch.heads + head) * 2
-            along = tl.sum(sums * _rows(gradient, sequence, queries, E), 1)
-            tl.store(own_notes, peak + tl.log(total), queries < length)
-            tl.store(own_notes + 1, along, queries < length)
+            own_notes = notes[0] + (asking[1] + queries) * notes[1] + asking[0] * notes[2]
+            along = tl.sum(sums * _rows(gradient, asking, queries, E), 1)
+            tl.store(own_notes, peak + tl.log(total), queries < asking[2])
+            tl.store(own_notes + 1, along, queries < asking[2])
         tile += batch.tiles
 
 
@@ -167,8 +192,9 @@ def _differentiate(
     batch: tl.tuple,
     position_bias: tl.tuple,
     time_bias: tl.tuple,
+    pair_bias: tl.tuple,
     gradient: tl.tuple,
-    notes: tl.tensor,
+    notes: tl.tuple,
     result: tl.tuple,
     v_result: tl.tuple,
     bias_sums: tl.tuple,
@@ -180,12 +206,12 @@ def _differentiate(
     ROWS: tl.constexpr,
 ) -> None:
     """Gradients of a tile of queries and the biases or, given `v_result`, of keys and values."""
-    sequence, tile = _sequence(batch)
-    head, first, length = sequence
-    while tile * ROWS < length:
+    sequence, asking, tile = _sequence(batch)
+    own, others = (asking, sequence) if v_result is None else (sequence, asking)
+    while tile * ROWS < own[2]:
         sums = tl.zeros([ROWS, _padded(D)], tl.float32)
         v_sums = tl.zeros([ROWS, _padded(E)], tl.float32)
-        other, end = tile * 0, length
+        other, end = tile * 0, others[2]
         if MASK == _CAUSAL and v_result is None:
             end = tile * ROWS + 1
         elif MASK == _CAUSAL:
@@ -193,8 +219,8 @@ def _differentiate(
         while other * ROWS < end:
             queries = span(tile if v_result is None else other, ROWS)
             keys = span(other if v_result is None else tile, ROWS)
-            q_rows, k_rows = _rows(batch.q, sequence, queries, D), _rows(batch.k, sequence, keys, D)
-            grad, v_rows = _rows(gradient, sequence, queries, E), _rows(batch.v, sequence, keys, E)
+            q_rows, k_rows = _rows(batch.q, asking, queries, D), _rows(batch.k, sequence, keys, D)
+            grad, v_rows = _rows(gradient, asking, queries, E), _rows(batch.v, sequence, keys, E)
             scores = tl.dot(q_rows, k_rows.T, input_precision=PRECISION) * batch.scale
             if position_bias is not None:
                 positions = _by_position(position_bias, sequence, queries, keys)
@@ -202,7 +228,10 @@ def _differentiate(
             if time_bias is not None:
                 times = _by_time(time_bias, sequence, queries, keys)
                 scores += tl.load(time_bias[0] + times)
-            live = queries[:, None] < length
+            if pair_bias is not None:
+                pairs, exist = _by_pair(pair_bias, sequence, asking, queries, keys)
+                scores += load(pairs, exist)
+            live = queries[:, None] < asking[2]
             seen = live & _seen(sequence, queries, keys, MASK)
             pulls = tl.dot(grad, v_rows.T, input_precision=PRECISION) * batch.factor
             pulls = _masked(pulls, queries, keys, MASK)
@@ -211,7 +240,9 @@ def _differentiate(
                 weights = scores * gates
                 changes = pulls * (gates + weights * (1 - gates))
             else:
-                own_notes = notes + ((first + queries)[:, None] * batch.heads + head) * 2
+                own_notes = (
+                    notes[0] + (asking[1] + queries)[:, None] * notes[1] + asking[0] * notes[2]
+                )
                 weights = tl.where(seen, tl.exp(scores - load(own_notes, live)), 0.0)
                 changes = weights * (pulls - load(own_notes + 1, live))
             if v_result is None:
@@ -224,20 +255,22 @@ def _differentiate(
                 if time_bias is not None:
                     own_sums = bias_sums[1] + copy * time_bias[1]
                     tl.atomic_add(own_sums + times, terms, seen, sem="relaxed")
+                if pair_bias is not None:
+                    pairs, exist = _by_pair(bias_sums[0], sequence, asking, queries, keys)
+                    tl.store(pairs, changes, exist)
             else:
                 sums = tl.dot(changes.T, q_rows, sums, input_precision=PRECISION)
                 weights = _masked(weights, queries, keys, MASK) * batch.factor
                 v_sums = tl.dot(weights.T, grad, v_sums, input_precision=PRECISION)
             other += 1
-        _set_rows(result, sequence, span(tile, ROWS), sums * batch.scale, D)
+        _set_rows(result, own, span(tile, ROWS), sums * batch.scale, D)
         if v_result is not None:
             _set_rows(v_result, sequence, span(tile, ROWS), v_sums, E)
         tile += batch.tiles
 
 
-def _operand(x: Tensor) -> tuple[Tensor, int, int]:
-    x = x.detach() if x.stride(2) == 1 else x.detach().contiguous()
-    return x, x.stride(0), x.stride(1)
+def _operand(x: Tensor, by_sequence: bool = False) -> tuple[Any, ...]:
+    return x.detach(), x.stride(int(by_sequence)), x.stride(1 - by_sequence), x.stride(2)
 
 
 def _is_served(a: Attention) -> bool:
@@ -251,15 +284,27 @@ def _is_served(a: Attention) -> bool:
 
 
 def _run(function: Any, a: Attention, *arguments: Any) -> None:
-    (rows, heads, _), sequences, tile = a.q.shape, a.offsets.numel() - 1, _tiles.ATTENTION_TILE
+    (rows, heads, _), sequences, tile = a.k.shape, a.offsets.numel() - 1, _tiles.ATTENTION_TILE
     # The longest length is not known here, so programs go on to further tiles.
     tiles = divide_up(min(a.limit, rows, 2 * divide_up(rows, sequences)), tile.rows)
-    q, k, v = map(_operand, a[:3])
+    q, k, v = _operand(a.q, a.pools), _operand(a.k), _operand(a.v)
     shape = rows, heads, min(a.limit, rows), tiles
-    batch = _Batch(q, k, v, a.offsets.contiguous(), *shape, a.scale, a.factor)
-    biases: list[Any] = [
-        None if x is None else (x.detach().float().contiguous(), x.shape[1]) for x in a[3:5]
-    ]
+    batch = _Batch(
+        q,
+        k,
+        v,
+        a.offsets.contiguous(),
+        *shape,
+        a.scale,
+        a.factor,
+        a.q.shape[1] if a.pools else None,
+    )
+    biases: list[Any] = [None] * 3
+    for i, x in enumerate(a[3:5]):
+        if x is not None and a.pools:
+            biases[2] = _operand(x.float() if x.dtype == torch.float64 else x, True), x.shape[1]
+        elif x is not None:
+            biases[i] = x.detach().float().contiguous(), x.shape[1]
     if a.time_bias is not None:
         biases[1] += tuple(x.contiguous() for x in a[6:9])
     # TF32 holds FP16 and BF16 exactly. For FP32, PyTorch's own setting must allow it too.
@@ -279,21 +324,24 @@ def _run(function: Any, a: Attention, *arguments: Any) -> None:
 def attend(*arguments: Any) -> Tensor:
     if not _is_served(a := Attention(*arguments)):
         return NotImplemented
-    output = a.v.new_zeros(a.v.shape)
-    _run(_attend, a, _operand(output), None, None)
+    output = a.v.new_zeros(a.output_shape)
+    _run(_attend, a, _operand(output, a.pools), None, None)
     return output
 
 
 def attend_backward(grad_output: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     a = Attention(*arguments)
-    if (grad_output.shape, grad_output.dtype) != (a.v.shape, a.v.dtype) or not _is_served(a):
+    if (grad_output.shape, grad_output.dtype) != (a.output_shape, a.v.dtype) or not _is_served(a):
         return NotImplemented
-    gradient, notes, copies = _operand(grad_output), None, _tiles.ATTENTION_BIAS_COPIES
+    gradient, notes, copies = _operand(grad_output, a.pools), None, _tiles.ATTENTION_BIAS_COPIES
     if not a.is_silu:
-        notes = a.q.new_empty((*a.q.shape[:2], 2), dtype=torch.float32)
+        notes = _operand(a.q.new_empty((*a.q.shape[:2], 2), dtype=torch.float32), a.pools)
         _run(_attend, a, None, gradient, notes)
     grads, to_biases = [x.new_zeros(x.shape) for x in a[:3]], a.bias_gradients()
-    sums = [x.new_zeros((copies, *x.shape), dtype=torch.float64) for x in to_biases]
-    _run(_differentiate, a, gradient, notes, _operand(grads[0]), None, (*sums, copies))
+    if a.pools:
+        sums: list[Any] = [(_operand(to_biases[0], True), to_biases[0].shape[1]), None]
+    else:
+        sums = [x.new_zeros((copies, *x.shape), dtype=torch.float64) for x in to_biases]
+    _run(_differentiate, a, gradient, notes, _operand(grads[0], a.pools), None, (*sums, copies))
     _run(_differentiate, a, gradient, notes, *map(_operand, grads[1:]), None)
-    return *grads, *(x.sum(0).float() for x in sums)
+    return *grads, *(to_biases if a.pools else (x.sum(0).float() for x in sums))

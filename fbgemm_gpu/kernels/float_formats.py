@@ -8,6 +8,7 @@ from fbgemm_gpu.kernels import _tiles
 from fbgemm_gpu.kernels._indexing import program, span
 from fbgemm_gpu.kernels._launch import divide_up, kernel, launch
 from fbgemm_gpu.kernels._numbers import fp8_code, fp8_value, load
+from fbgemm_gpu.kernels._strides import places, steps_of
 from fbgemm_gpu.ops import float_formats as plain
 from fbgemm_gpu.ops._minifloat import Minifloat, hfp8
 
@@ -15,6 +16,7 @@ from fbgemm_gpu.ops._minifloat import Minifloat, hfp8
 @kernel
 def _convert(
     input: tl.tensor,
+    steps: tl.tuple,
     output: tl.tensor,
     size: tl.tensor,
     largest: tl.tensor,
@@ -23,16 +25,17 @@ def _convert(
     ROWS: tl.constexpr,
 ) -> None:
     at = span(program(), ROWS)
+    pointers = places(input, steps, at, at * 0, input + at)
     if largest is None:
-        x = fp8_value(tl.load(input + at, at < size, other=0).to(tl.int32), MANTISSA, BIAS)
+        x = fp8_value(tl.load(pointers, at < size, other=0).to(tl.int32), MANTISSA, BIAS)
     else:
-        x = fp8_code(load(input + at, at < size), 0.0, largest, MANTISSA, BIAS).to(tl.uint8)
+        x = fp8_code(load(pointers, at < size), 0.0, largest, MANTISSA, BIAS).to(tl.uint8)
     tl.store(output + at, x, at < size)
 
 
 def _converted(input: Tensor, output: Tensor, format: Minifloat, largest: float | None) -> Tensor:
     size, tile = input.numel(), _tiles.ELEMENTS.tile()
-    arguments = input.detach().contiguous(), output, size, largest
+    arguments = input.detach(), steps_of(input, input.dim()), output, size, largest
     fixed = {"MANTISSA": format.mbits, "BIAS": format.bias}
     launch(_convert, divide_up(size, tile.rows), tile, *arguments, **fixed)
     return output

@@ -11,6 +11,7 @@ from fbgemm_gpu.kernels import _tiles
 from fbgemm_gpu.kernels._indexing import program, span
 from fbgemm_gpu.kernels._launch import divide_up, kernel, launch
 from fbgemm_gpu.kernels._numbers import e4m3_value, load, store
+from fbgemm_gpu.kernels._strides import places, steps_of
 from fbgemm_gpu.kernels._target import target_of
 from fbgemm_gpu.ops._checks import FLOAT_DTYPES
 from fbgemm_gpu.ops.fp8_gemm import _empty_product
@@ -35,6 +36,8 @@ def _operand(pointers: tl.tensor, mask: tl.tensor, KIND: tl.constexpr) -> tl.ten
 def _multiply_fp8(
     x: tl.tensor,
     w: tl.tensor,
+    x_steps: tl.tuple,
+    w_steps: tl.tuple,
     x_scale: tl.tensor,
     w_scale: tl.tensor,
     bias: tl.tensor,
@@ -61,8 +64,10 @@ def _multiply_fp8(
     sums = tl.zeros([ROWS, COLUMNS], tl.float32)
     for first in range(0, DEPTH, STEP):
         k = first + tl.arange(0, STEP)
-        a = _operand(x + rows * DEPTH + k[None, :], in_rows & (k[None, :] < DEPTH), X_KIND)
-        b = _operand(w + w_rows * DEPTH + k[:, None], in_columns & (k[:, None] < DEPTH), W_KIND)
+        left = places(x, x_steps, rows, k[None, :], x + rows * DEPTH + k[None, :])
+        right = places(w, w_steps, w_rows, k[:, None], w + w_rows * DEPTH + k[:, None])
+        a = _operand(left, in_rows & (k[None, :] < DEPTH), X_KIND)
+        b = _operand(right, in_columns & (k[:, None] < DEPTH), W_KIND)
         sums = tl.dot(a, b, sums, max_num_imprecise_acc=FAST_TERMS)
     sums *= load(x_scale + rows, in_rows) * load(w_scale + w_rows, in_columns)
     if bias is not None:
@@ -90,7 +95,8 @@ def _product(
         _multiply_fp8,
         batches * divide_up(height, tile.rows) * divide_up(width, tile.columns),
         tile,
-        *((t if is_native else t.view(torch.uint8)).contiguous() for t in (x, w)),
+        *(t if is_native else t.view(torch.uint8) for t in (x, w)),
+        *(steps_of(x, -1), steps_of(w, -1)),
         *(None if scale is None else scale.contiguous() for scale in scales),
         *(output, height, width, depth, x_kind, w_kind, step),
         # Some matrix units sum FP8 products with fewer bits than FP32: this many at a time.

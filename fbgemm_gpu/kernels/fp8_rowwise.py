@@ -41,7 +41,7 @@ def _encode_fp8(
     COLUMNS: tl.constexpr,
 ) -> None:
     """A row's last block is marked with `padding`, and the others with their distance to `last`."""
-    count, per_row, size, _ = shape
+    count, per_row, size = shape[0], shape[1], shape[2]
     blocks = span(program(), ROWS)[:, None]
     largest = float_of(largest_bits(input, shape, blocks, ALIGN, COLUMNS))
     scale = tl.div_rn(tl.full(blocks.shape, TOP, tl.float32), largest + 1e-20)

@@ -21,12 +21,12 @@ from fbgemm_gpu.kernels._numbers import load, narrowed
 from fbgemm_gpu.kernels._rows import WORDS, are_indices, are_rows
 from fbgemm_gpu.ops.jagged._common import REAL_DTYPES
 
-# The record of a matrix, which is dense, and of its selection, which has strides. The last three
-# fields are running totals.
-_MATRIX, _HEIGHT, _WIDTH, _SELECTION, _COUNT, _STRIDE, _STEP, _ROWS, _INDICES, _TILES = map(
-    tl.constexpr, range(10)
+# The record of a matrix and of its selection. Each has a stride for its rows, and the one that is
+# read a step for its columns. The last three fields are running totals.
+_MATRIX, _HEIGHT, _WIDTH, _DOWN, _SELECTION, _COUNT, _STRIDE, _STEP, _ROWS, _INDICES, _TILES = map(
+    tl.constexpr, range(11)
 )
-_FIELDS = tl.constexpr(10)
+_FIELDS = tl.constexpr(11)
 
 
 @triton.jit
@@ -67,7 +67,8 @@ def _select(
     first = tl.load(own + _INDICES) - tl.load(own + _COUNT)
     index = tl.load(indices + first + rows, live, other=-1)
     mask = (index >= 0) & (index < tl.load(own + _HEIGHT)) & in_row
-    words = tl.load(matrix + multiple(index * tl.load(own + _WIDTH), ALIGN) + columns, mask, 0)
+    places = columns if ALIGN > 1 else columns * tl.load(own + _STEP)
+    words = tl.load(matrix + multiple(index * tl.load(own + _DOWN), ALIGN) + places, mask, 0)
     targets = selection + multiple(rows * tl.load(own + _STRIDE), ALIGN) + columns
     tl.store(targets, words, live & in_row)
 
@@ -122,8 +123,10 @@ def _add(
 
 
 def _run(fields: Any, indices: Tensor, like: Tensor, adds: bool) -> None:
-    """fields: [matrices, 7], those of each record that are no totals."""
-    matrices, heights, widths, selections, counts, strides, steps = np.asarray(fields, np.int64).T
+    """fields: [matrices, 8], those of each record that are no totals."""
+    matrices, heights, widths, downs, selections, counts, strides, steps = np.asarray(
+        fields, np.int64
+    ).T
     lengths, itemsize = heights if adds else counts, like.element_size()
     if not (lengths * widths).any():
         return
@@ -132,7 +135,7 @@ def _run(fields: Any, indices: Tensor, like: Tensor, adds: bool) -> None:
     tiles = -(-lengths // tile.rows) * -(-widths // tile.columns)
     totals = np.cumsum([heights, counts, tiles], 1)
     records = upload(np.column_stack([fields, *totals]), like.device)
-    places = np.bitwise_or.reduce((matrices | selections) // itemsize | widths | strides)
+    places = np.bitwise_or.reduce((matrices | selections) // itemsize | widths | downs | strides)
     align = math.gcd(16 // itemsize, int(places)) if (steps == 1).all() else 1
     count, size, programs = len(widths), indices.numel(), int(totals[2, -1])
     if not adds:
@@ -149,10 +152,17 @@ def _run_groups(
 ) -> None:
     by_type = defaultdict(list)
     for matrix, selection, own in zip(matrices, selections, lists, strict=True):
-        width = math.prod(matrix.shape[1:])
-        rows = selection if selection.dim() == 2 else selection.reshape(own.numel(), width)
-        record = matrix.data_ptr(), matrix.shape[0], width, rows.data_ptr(), own.numel()
-        by_type[matrix.dtype].append(((*record, *rows.stride()), own, rows))
+        read, width = selection if adds else matrix, math.prod(matrix.shape[1:])
+        read = read if read.dim() == 2 else read.reshape(read.shape[0], width)
+        stride, step = read.stride()
+        whole = (
+            (matrix if adds else read).data_ptr(),
+            matrix.shape[0],
+            width,
+            width if adds else stride,
+        )
+        part = (read if adds else selection).data_ptr(), own.numel(), stride if adds else width
+        by_type[matrix.dtype].append(((*whole, *part, step), own, read))
     for members in by_type.values():
         fields, indices, kept = zip(*members, strict=True)
         joined = indices[0].contiguous() if len(indices) == 1 else torch.cat(indices)
@@ -170,7 +180,7 @@ def group_index_select_dim0(inputs: list[Tensor], lists: list[Tensor]) -> list[T
     if not _are_pairs(inputs, lists):
         return NotImplemented
     outputs = [x.new_empty(i.numel(), *x.shape[1:]) for x, i in zip(inputs, lists, strict=True)]
-    _run_groups([x.contiguous() for x in inputs], outputs, lists, adds=False)
+    _run_groups(inputs, outputs, lists, adds=False)
     return outputs
 
 
@@ -210,7 +220,9 @@ def _run_batch(
     flats = (made, given) if adds else (given, made)
     matrix, selection = spans.cumsum(1) - spans + [[flat.data_ptr()] for flat in flats]
     stride = np.full_like(width, width.sum()) if permute else width
-    fields = np.column_stack([matrix, height, width, selection, count, stride, np.ones_like(width)])
+    fields = np.column_stack(
+        [matrix, height, width, width, selection, count, stride, np.ones_like(width)]
+    )
     _run(fields, indices.contiguous().view(-1), made, adds)
     return made
 

@@ -31,7 +31,7 @@ def _encode_mx4(
     COLUMNS: tl.constexpr,
 ) -> None:
     """`carry`, or that mask of `noise`, is added to the largest size to round its exponent."""
-    count, _, size, _ = shape
+    count, size = shape[0], shape[2]
     groups = span(program(), ROWS)[:, None]
     live, largest = groups < count, largest_bits(input, shape, groups, ALIGN, COLUMNS)
     is_finite = largest < 0x7F800000

@@ -65,7 +65,7 @@ def dense_to_jagged_forward(
     if total_L < 0 or len(dense) != offsets[0].numel() - 1:
         return NotImplemented
     arguments = offsets[0].contiguous(), *dense.shape[:2]
-    return copied_rows(dense.flatten(0, 1), total_L, _padded_row, arguments)
+    return copied_rows(dense, total_L, _padded_row, arguments, dims=2)
 
 
 jagged_to_padded_dense_backward = dense_to_jagged_forward

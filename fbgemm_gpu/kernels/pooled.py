@@ -22,6 +22,7 @@ _FIELDS = tl.constexpr(6)
 def _move_columns(
     inputs: tl.tuple,
     widths: tl.tuple,
+    strides: tl.tuple,
     moves: tl.tensor,
     output: tl.tensor,
     count: tl.int64,
@@ -53,7 +54,8 @@ def _move_columns(
             mask = (rows < height) & (place >= 0) & (place < tl.load(move + 4)) & (read >= 0)
             for i in tl.static_range(len(inputs)):
                 if tl.load(move + REVERSE) == i:
-                    sums += load(inputs[i] + rows * widths[i] + read, mask & (read < widths[i]))
+                    pointers = inputs[i] + rows * strides[i][0] + read * strides[i][1]
+                    sums += load(pointers, mask & (read < widths[i]))
         first = tl.minimum(found + 1, first + MOVES)
     store(output + rows * width + columns, sums, (rows < height) & (columns < width))
 
@@ -66,8 +68,8 @@ def _are_matrices(inputs: list[Tensor]) -> bool:
 def _moved(inputs: list[Tensor], moves: Tensor, widths: list[int], reverse: bool) -> list[Tensor]:
     tile, height, device = _tiles.MOVE_TILE, inputs[0].shape[0], inputs[0].device
     moves = upload(moves, device) if moves.is_cpu and device.type != "cpu" else moves.to(device)
-    matrices = tuple([x.contiguous() for x in inputs])
-    arguments = matrices, tuple([x.shape[1] for x in inputs]), moves.contiguous()
+    shapes = tuple([x.shape[1] for x in inputs]), tuple([x.stride() for x in inputs])
+    arguments = tuple(inputs), *shapes, moves.contiguous()
     outputs = [inputs[0].new_empty(height, width) for width in widths]
     for target, (output, width) in enumerate(zip(outputs, widths, strict=True)):
         launch(

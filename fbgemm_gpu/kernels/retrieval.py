@@ -12,6 +12,7 @@ from fbgemm_gpu.kernels._indexing import program, span
 from fbgemm_gpu.kernels._launch import divide_up, kernel, launch
 from fbgemm_gpu.kernels._numbers import bits_of, load, nan_where, store
 from fbgemm_gpu.kernels._rows import are_indices
+from fbgemm_gpu.kernels._strides import places, steps_of
 from fbgemm_gpu.kernels.tbe._codecs import Codec, load_rows
 from fbgemm_gpu.kernels.tbe._tables import tables_of
 from fbgemm_gpu.ops import retrieval as plain
@@ -57,8 +58,8 @@ def _values(
 ) -> tl.tensor:
     stored, offset, stride, height, dim = table
     live &= (ids >= 0) & (ids < height)
-    places = offset + ids.to(tl.int64) * stride
-    return load_rows(stored, places[:, None], live[:, None], dim, tile, CODEC, COLUMNS)
+    starts = offset + ids.to(tl.int64) * stride
+    return load_rows(stored, starts[:, None], live[:, None], dim, tile, CODEC, COLUMNS)
 
 
 @triton.jit
@@ -68,8 +69,8 @@ def _is_excluded(excluded: tl.tuple, own: tl.tensor, live: tl.tensor, ids: tl.te
     end = tl.minimum(tl.load(offsets + own + 1, live, other=0).to(tl.int64), size)
     found = tl.zeros(ids.shape, tl.int32)
     while tl.max((at < end).to(tl.int32)) > 0:
-        places = at[:, None] + tl.arange(0, 32)[None, :]
-        given = tl.load(values + places, places < end[:, None], other=-1)
+        window = at[:, None] + tl.arange(0, 32)[None, :]
+        given = tl.load(values + window, window < end[:, None], other=-1)
         found |= tl.max((given == ids[:, None]).to(tl.int32), 1)
         at += 32
     return found > 0
@@ -78,6 +79,7 @@ def _is_excluded(excluded: tl.tuple, own: tl.tensor, live: tl.tensor, ids: tl.te
 @kernel
 def _search(
     queries: tl.tensor,
+    steps: tl.tuple,
     table: tl.tuple,
     order: tl.tensor,
     excluded: tl.tuple,
@@ -98,15 +100,15 @@ def _search(
     block = part
     while block * ROWS < height:
         ids = span(block, ROWS)
-        places = ids if order is None else tl.load(order + ids, ids < height, other=0)
+        located = ids if order is None else tl.load(order + ids, ids < height, other=0)
         scores = tl.zeros([QUERIES, ROWS], tl.float32)
         tile = block * 0
         while tile * COLUMNS < dim:
             columns = span(tile, COLUMNS)[None, :]
-            x = load(
-                queries + own[:, None] * dim + columns, (own < count)[:, None] & (columns < dim)
-            )
-            rows = _values(table, places, ids < height, tile, CODEC, COLUMNS)
+            dense = queries + own[:, None] * dim + columns
+            pointers = places(queries, steps, own[:, None], columns, dense)
+            x = load(pointers, (own < count)[:, None] & (columns < dim))
+            rows = _values(table, located, ids < height, tile, CODEC, COLUMNS)
             scores = tl.dot(x, rows.T, scores, input_precision="ieee")
             tile += 1
         bits = tl.where(scores == 0, 0, bits_of(scores))
@@ -149,7 +151,17 @@ def top_k(
         None if excluded[0] is None else (*(x.contiguous() for x in excluded), excluded[0].numel())
     )
     launch(
-        *(_search, groups * parts, tile, queries.detach().contiguous(), table, order, lists, keys),
+        *(
+            _search,
+            groups * parts,
+            tile,
+            queries.detach(),
+            steps_of(queries, 1),
+            table,
+            order,
+            lists,
+            keys,
+        ),
         *(height, count, parts),
         CODEC=codec,
         KEPT=kept,
@@ -168,9 +180,9 @@ def top_k_by_id(
 ) -> tuple[Tensor, Tensor]:
     """The rows are read where they lie, in the order of their ids, which breaks the ties."""
     with EXCLUSIVE:
-        ids, slots, placed, places = in_order_of_id(map, layout, k, excluded[0])
+        ids, slots, placed, skipped = in_order_of_id(map, layout, k, excluded[0])
         table = map[3].flatten(), placed, min(k, len(ids))
-        best = top_k(queries, *table, places, excluded[1], order=slots)
+        best = top_k(queries, *table, skipped, excluded[1], order=slots)
         if best is NotImplemented:
             return plain.top_k_by_id(queries, map, layout, k, *excluded)
     return with_ids(*best, ids, k)
@@ -179,6 +191,7 @@ def top_k_by_id(
 @kernel
 def _multiply_chosen(
     queries: tl.tensor,
+    steps: tl.tuple,
     table: tl.tuple,
     ids: tl.tensor,
     output: tl.tensor,
@@ -193,7 +206,9 @@ def _multiply_chosen(
     tile = query * 0
     while tile * COLUMNS < dim:
         columns = span(tile, COLUMNS)[None, :]
-        x = load(queries + query * dim + columns, columns < dim)
+        x = load(
+            places(queries, steps, query, columns, queries + query * dim + columns), columns < dim
+        )
         products += x * _values(table, own, at < chosen, tile, CODEC, COLUMNS)
         tile += 1
     scores = nan_where((own < 0) | (own >= table[3]), tl.sum(products, 1))
@@ -212,7 +227,7 @@ def gather_dot(queries: Tensor, rows: Tensor, layout: Tensor | None, ids: Tensor
     output, tile = ids.new_empty(ids.shape, dtype=torch.float32), _tiles.CHOSEN.tile(table[4])
     launch(
         *(_multiply_chosen, len(ids) * divide_up(ids.shape[1], tile.rows), tile),
-        *(queries.detach().contiguous(), table, ids.contiguous(), output, ids.shape[1]),
+        *(queries.detach(), steps_of(queries, 1), table, ids.contiguous(), output, ids.shape[1]),
         CODEC=codec,
     )
     return output

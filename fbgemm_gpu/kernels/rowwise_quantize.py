@@ -12,6 +12,7 @@ from fbgemm_gpu.kernels._blocks import block_values, launch_encoder, store_bytes
 from fbgemm_gpu.kernels._indexing import multiple, program, span
 from fbgemm_gpu.kernels._launch import divide_up, kernel, launch
 from fbgemm_gpu.kernels._numbers import bits_of, nearest_integer, store, with_sign
+from fbgemm_gpu.kernels._strides import steps_of
 from fbgemm_gpu.kernels.tbe._codecs import Codec, load_rows
 from fbgemm_gpu.ops._checks import output_dtype_of
 from fbgemm_gpu.ops._rowwise_codec import RowwiseFormat
@@ -55,7 +56,7 @@ def _encode_rows(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    count, _, size, _ = shape
+    count, size = shape[0], shape[2]
     rows = span(program(), ROWS)[:, None]
     low, high, has_nan = _range_of(input, shape, rows, ALIGN, COLUMNS)
     top = tl.full(rows.shape, 2**BITS - 1, tl.float32)
@@ -127,8 +128,12 @@ def _decode_rows(
 
 
 def _decode(input: Tensor, format: RowwiseFormat, dtype: torch.dtype) -> Tensor:
-    output, input = format.empty_decoded(input, dtype), input.contiguous()
-    count, stride, dim = math.prod(input.shape[:-1]), input.shape[-1], output.shape[-1]
+    output, stride = format.empty_decoded(input, dtype), input.shape[-1]
+    count, dim, steps = math.prod(input.shape[:-1]), output.shape[-1], steps_of(input, -1)
+    if steps and len(steps[0]) == 1 and steps[1] == (1,):
+        stride = steps[0][0]
+    else:
+        input = input.contiguous()
     pair = 0, 0, format.scale_bias_bytes, format.scale_bias_last
     codec = Codec.of([Feature(0, 0, count, dim, stride, _FORMATS[format.bits], *pair)])
     assert codec is not None

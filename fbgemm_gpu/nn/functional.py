@@ -58,8 +58,17 @@ def top_k(
     return scores.view(*leading, k), ids.view(*leading, k)
 
 
-def _distinct_rows(items: ItemTable, ids: Tensor, dim: int) -> tuple[Stored, Tensor]:
-    """The rows that `ids` name, each once, and the ids' places among them."""
+def _chosen_rows(
+    items: ItemTable, ids: Tensor, dim: int, needs_norms: bool = False
+) -> tuple[Stored, Tensor]:
+    """The table and `ids`, or else the rows that those name, each once, and the ids' places."""
+    if items.is_read_in_place():
+        stored = items.stored()
+        rows, is_quantized = stored.rows, stored.rows.dtype == torch.uint8
+        # Taking all norms, or packing a transpose, pays only if the rows are fewer than the ids.
+        is_costly = needs_norms or (not is_quantized and rows.dim() == 2 and rows.stride(1) > 1)
+        if not (is_costly and (is_quantized or rows.shape[0] > ids.numel())):
+            return stored, ids
     if ids.is_cpu and not torch.compiler.is_compiling():
         one = torch.arange(2, device="cpu")  # bounds one table, one group and one bag
         distinct, places = _ops.jagged_unique_indices(one, one, one * ids.numel(), ids.flatten())[
@@ -86,11 +95,7 @@ def gather_dot(
         [N, K], summed in FP32 or FP64.
     """
     ensure(queries.dim() == 2, f"queries must be 2-D, but has shape {list(queries.shape)}")
-    items = ItemTable(weight, table)
-    if items.is_read_in_place():
-        stored = items.stored()
-    else:
-        stored, ids = _distinct_rows(items, ids, queries.shape[1])
+    stored, ids = _chosen_rows(ItemTable(weight, table), ids, queries.shape[1])
     scores = _ops._gather_dot.default(queries, *stored, ids)
     return scores.to(queries.dtype) if queries.dtype == stored.rows.dtype else scores
 
@@ -101,12 +106,7 @@ def _norms(rows: Tensor) -> Tensor:
 
 
 def _own_logits(queries: Tensor, items: ItemTable, ids: Tensor, normalize: bool) -> Tensor:
-    stored = items.stored() if items.is_read_in_place() else None
-    # The norms of a whole table are worth taking only if it has fewer rows than there are ids.
-    if stored is None or (
-        normalize and (stored.rows.dtype == torch.uint8 or stored.rows.shape[0] > ids.numel())
-    ):
-        stored, ids = _distinct_rows(items, ids, queries.shape[1])
+    stored, ids = _chosen_rows(items, ids, queries.shape[1], normalize)
     if not normalize:
         return _ops._gather_dot.default(queries, *stored, ids)
     # Scaling a logit costs about as much as scaling 8 values of a row.
@@ -227,6 +227,7 @@ def jagged_attention(
         activation in ("softmax", "silu"), f"activation must be softmax or silu, not {activation!r}"
     )
     ensure(q.dim() == 3, f"q must be [total, heads, D], but has shape {list(q.shape)}")
+    ensure(position_bias is None or position_bias.dim() < 3, "position_bias must be 1-D or 2-D")
     query_timestamps = timestamps if query_timestamps is None else query_timestamps
     times = time_boundaries, query_timestamps, timestamps
     if time_bias is None:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from fbgemm_gpu.ops._checks import INDEX_DTYPES, InputError, require, require_dims, require_dtype
 from fbgemm_gpu.ops._registry import (
@@ -22,6 +23,8 @@ from fbgemm_gpu.ops.jagged._common import (
     require_not_negative,
     require_reals,
     require_shape,
+    segment_count,
+    spans,
     widened,
 )
 from fbgemm_gpu.ops.jagged.softmax import softmax_gradient
@@ -43,7 +46,11 @@ class Mask(enum.IntEnum):
 
 
 class Attention(NamedTuple):
-    """factor · activation(scale · q·kᵀ + bias)·v in each head and sequence, cut to `limit` rows."""
+    """factor · activation(scale · q·kᵀ + bias)·v in each head and sequence, cut to `limit` rows.
+
+    A `position_bias` of [B, N, T] makes it pool: q is [B, T, D], T queries for each sequence, and
+    k and v have one head. Key j and query t get entry [b, j, t], or from j = N on none.
+    """
 
     q: Tensor
     k: Tensor
@@ -61,15 +68,31 @@ class Attention(NamedTuple):
     factor: float
     allow_tf32: bool
 
+    @property
+    def pools(self) -> bool:
+        return self.position_bias is not None and self.position_bias.dim() == 3
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        return *self.q.shape[:2], self.v.shape[2]
+
     def check_shapes(self) -> None:
         for name, x in zip("qkv", self[:3], strict=True):
             require_dims(x, name, 3)
         require_reals(q=self.q, k=self.k, v=self.v)
-        rows, heads, _ = self.q.shape
-        require_shape(self.k, "k", *self.q.shape)
+        rows, heads = (self.k.shape[0], 1) if self.pools else self.q.shape[:2]
+        require_shape(self.k, "k", rows, heads, self.q.shape[2])
         require_shape(self.v, "v", rows, heads, self.v.shape[2])
         require_not_negative(self.limit, "max_seq_len")
         require(0 <= self.mask <= 2, f"mask must be 0, 1 or 2, not {self.mask}")
+        if self.position_bias is not None and self.pools:
+            require(
+                self.time_bias is None and not self.mask, "pooling takes no time_bias and no mask"
+            )
+            require_reals(position_bias=self.position_bias)
+            count, size = segment_count(self.offsets), self.position_bias.shape[1]
+            require_shape(self.q, "q", count, *self.q.shape[1:])
+            return require_shape(self.position_bias, "position_bias", count, size, self.q.shape[1])
         for name, bias in ("position_bias", self.position_bias), ("time_bias", self.time_bias):
             if bias is not None:
                 require_reals(**{name: bias})
@@ -88,7 +111,7 @@ class Attention(NamedTuple):
     def bias_gradients(self) -> list[Tensor]:
         """Zeros for each bias. One that is absent has no columns."""
         dtype = torch.promote_types(self.q.dtype, torch.float32)
-        shapes = ((self.q.shape[1], 0) if x is None else x.shape for x in self[3:5])
+        shapes = ((self.k.shape[1], 0) if x is None else x.shape for x in self[3:5])
         return [self.q.new_zeros(shape, dtype=dtype) for shape in shapes]
 
 
@@ -102,6 +125,11 @@ class _Block(NamedTuple):
     factors: Tensor  # [Q, K], which multiply the activations
 
 
+def _as_rows(a: Attention, x: Tensor) -> Tensor:
+    """Of a tensor that has a row for each query, [rows, H, columns]."""
+    return x.flatten(0, 1)[:, None] if a.pools else x
+
+
 def _by_head(x: Tensor, rows: Tensor) -> Tensor:
     return widened(x[rows]).permute(2, 0, 1, 3)
 
@@ -112,7 +140,12 @@ def _by_row(x: Tensor) -> Tensor:
 
 def _entries(a: Attention, queries: Tensor, keys: Tensor) -> list[Tensor | None]:
     by_position = by_time = None
-    if a.position_bias is not None:
+    if a.position_bias is not None and a.pools:
+        # Entries count through the flat bias, after which stands a zero.
+        (count, size, each), places = a.position_bias.shape, (keys - keys[:, :1])[:, None]
+        flat = (queries[..., None] // each * size + places) * each + queries[..., None] % each
+        by_position = flat.where(places < size, count * size * each)
+    elif a.position_bias is not None:
         reach = a.position_bias.shape[1] // 2
         by_position = (keys[:, None] - queries[..., None]).clamp(-reach, reach) + reach
     if a.time_bias is not None:
@@ -125,13 +158,17 @@ def _entries(a: Attention, queries: Tensor, keys: Tensor) -> list[Tensor | None]
 def _blocks(a: Attention) -> Iterator[_Block]:
     if a.time_bias is not None:
         check_offsets(a.time_boundaries, "time_boundaries")
-    for _, rows in by_length(check_offsets(a.offsets, "offsets", len(a.q), "q"), a.limit):
-        for first in range(0, rows.shape[1], _BLOCK_QUERIES):
-            queries = rows[:, first : first + _BLOCK_QUERIES]
+    q, biases, each = _as_rows(a, a.q), a[3:5], a.q.shape[1]
+    if a.position_bias is not None and a.pools:
+        biases = pad(a.position_bias.reshape(1, -1), (0, 1)), None
+    for numbers, rows in by_length(check_offsets(a.offsets, "offsets", len(a.k), "k"), a.limit):
+        own = spans(numbers * each, each) if a.pools else rows
+        for first in range(0, own.shape[1], _BLOCK_QUERIES):
+            queries = own[:, first : first + _BLOCK_QUERIES]
             keys = rows[:, : first + _BLOCK_QUERIES] if a.mask == Mask.CAUSAL else rows
-            scores = _by_head(a.q, queries) * a.scale @ _by_head(a.k, keys).mT
+            scores = _by_head(q, queries) * a.scale @ _by_head(a.k, keys).mT
             entries = _entries(a, queries, keys)
-            for bias, entry in zip(a[3:5], entries, strict=True):
+            for bias, entry in zip(biases, entries, strict=True):
                 scores = scores if bias is None else scores + bias.to(scores.dtype)[:, entry]
             factors = scores.new_ones(scores.shape[-2:])
             if a.mask != Mask.NONE:
@@ -148,19 +185,22 @@ def _activations(a: Attention, scores: Tensor) -> Tensor:
 @autocast_as("bmm")
 @operator(f"_attend({_ARGUMENTS}) -> Tensor")
 def attend(*arguments: Any) -> Tensor:
-    """q, k: [ΣL, H, D]; v: [ΣL, H, E]; each bias: [H, entries]. Returns [ΣL, H, E]."""
+    """q, k: [ΣL, H, D]; v: [ΣL, H, E]; each bias: [H, entries]. Returns [ΣL, H, E].
+
+    Pooling, as `Attention` describes it, returns [B, T, E].
+    """
     a = Attention(*arguments)
     a.check_shapes()
-    output = a.v.new_zeros(a.v.shape)
+    output = _as_rows(a, a.v.new_zeros(a.output_shape))
     for queries, keys, _, scores, factors in _blocks(a):
         sums = _activations(a, scores) * factors @ _by_head(a.v, keys)
         output[queries] = _by_row(sums).to(output.dtype)
-    return output
+    return output.view(a.output_shape)
 
 
 @shape_of(attend)
 def _(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
-    return v.new_empty(v.shape)
+    return v.new_empty((*q.shape[:2], v.shape[2]))
 
 
 @differentiated_plainly
@@ -173,9 +213,12 @@ def attend_backward(grad_output: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     a = Attention(*arguments)
     a.check_shapes()
     require_reals(v=a.v, grad_output=grad_output)
-    require_shape(grad_output, "grad_output", *a.v.shape)
-    to_q, to_k, to_v = (widened(x.new_zeros(x.shape)) for x in a[:3])
+    require_shape(grad_output, "grad_output", *a.output_shape)
+    q, grad_output = _as_rows(a, a.q), _as_rows(a, grad_output)
+    to_q, to_k, to_v = (widened(x.new_zeros(x.shape)) for x in (q, a.k, a.v))
     to_biases = a.bias_gradients()
+    if a.pools:
+        shape, to_biases[0] = to_biases[0].shape, pad(to_biases[0].view(1, -1), (0, 1))
     for queries, keys, entries, scores, factors in _blocks(a):
         grad, weights = _by_head(grad_output, queries), _activations(a, scores)
         pulls = grad @ _by_head(a.v, keys).mT * factors
@@ -184,12 +227,14 @@ def attend_backward(grad_output: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
         else:
             changes = softmax_gradient(pulls, weights, -1)
         to_q[queries] = _by_row(changes @ _by_head(a.k, keys)) * a.scale
-        to_k[keys] += _by_row(changes.mT @ _by_head(a.q, queries)) * a.scale
+        to_k[keys] += _by_row(changes.mT @ _by_head(q, queries)) * a.scale
         to_v[keys] += _by_row((weights * factors).mT @ grad)
         for sums, entry in zip(to_biases, entries, strict=True):
             if entry is not None:
                 sums.index_add_(1, entry.flatten(), changes.flatten(1))
-    return *(x.to(a.q.dtype) for x in (to_q, to_k, to_v)), *to_biases
+    if a.pools:
+        to_biases[0] = to_biases[0][0, :-1].view(shape)
+    return *(x.to(a.q.dtype) for x in (to_q.view(a.q.shape), to_k, to_v)), *to_biases
 
 
 @shape_of(attend_backward)

@@ -126,7 +126,8 @@ def quantize_mx_cuda(
         f"input has {input.numel()} values, which is not a multiple of the group size "
         f"{mx_group_size}",
     )
-    return _swap_halves(quantize(input.flatten(), format, RoundingMode.floor), format)
+    rows = input if input.dim() and input.shape[-1] % mx_group_size == 0 else input.flatten()
+    return _swap_halves(quantize(rows, format, RoundingMode.floor).flatten(), format)
 
 
 @composite("dequantize_mx_cuda(Tensor input, int mx_group_size, int output_dtype=0) -> Tensor")

@@ -115,22 +115,39 @@ def attention_arguments():
         factors = 0.5 / max(dims[0], 1) ** 0.5, 0.25 if is_silu else 1.0
         options = limit, mask, is_silu, *factors, False
         yield *floats, offsets, *(times if "time" in biases else [None] * 3), *options
+    for dtype, lengths, queries, reach, limit, bias_dtype in [
+        (FP64, short, 2, 3, 9, FP64),
+        (FP32, short, 3, 4, 3, FP32),
+        (FP32, long, 70, 40, 66, FP32),
+        (BF16, short, 1, 5, 9, FP32),
+        (FP32, [0, 0], 2, 2, 9, FP16),
+        (FP32, short, 0, 4, 9, FP32),
+    ]:
+        count, total = len(lengths), sum(lengths) + 2
+        shapes = (count, queries, 3), (total, 1, 3), (total, 1, 2), (count, reach, queries)
+        floats = (
+            torch.randn(shape).to(own).requires_grad_(dtype == FP64)
+            for shape, own in zip(shapes, [dtype, dtype, dtype, bias_dtype], strict=True)
+        )
+        offsets = offsets_of(torch.tensor(lengths)) + 1
+        yield *floats, None, offsets, None, None, None, limit, 0, False, 0.5, 1.0, False
 
 
-def terms_of(q):
+def terms_of(k):
     """A result sums a term for each row. Narrow floats are summed in FP32, and rounded once."""
-    return 8 + len(q) * (q.itemsize > 2)
+    return 8 + len(k) * (k.itemsize > 2)
 
 
 @cases("_attend")
 def _():
     for arguments in attention_arguments():
-        yield Case(*arguments, terms=terms_of(arguments[0]), peer=OURS)
+        yield Case(*arguments, terms=terms_of(arguments[1]), peer=OURS)
 
 
 @cases("_attend_backward")
 def _():
     for arguments in attention_arguments():
         arguments = tree_map_only(torch.Tensor, torch.detach, arguments)
-        grad = torch.randn_like(arguments[2])
-        yield Case(grad, *arguments, terms=terms_of(arguments[0]), peer=OURS)
+        q, _, v = arguments[:3]
+        grad = torch.randn(*q.shape[:2], v.shape[2]).to(v.dtype)
+        yield Case(grad, *arguments, terms=terms_of(arguments[1]), peer=OURS)

@@ -1,5 +1,7 @@
 """Each operator's cases, through its Triton kernels, against the CPU."""
 
+import re
+
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -9,6 +11,7 @@ from fbgemm_gpu.kernels import _tiles
 from fbgemm_gpu.ops._registry import OPERATORS
 from tests.cases import GENERATORS, Case, cases_of
 from tests.support import op, strided
+from tests.views import copied_inputs
 
 # One name for each launcher and set of cases: many operators differ only in name.
 _NAMES = {(OPERATORS[n].plain.__wrapped__, *GENERATORS[n]): n for n in kernels.MODULES}
@@ -64,6 +67,36 @@ def test_strides_change_nothing(name, device, gpu_op):
     for case in fitting_cases(name, device)[:2]:
         args = tree_map_only(torch.Tensor, strided, case.args)
         case.assert_same((gpu_op(name)(*args), args), case.run(op(name)))
+
+
+@pytest.mark.parametrize(
+    ("name", "inputs"),
+    [
+        ("jagged_to_padded_dense", "values"),
+        ("dense_to_jagged_forward", "dense"),
+        ("index_select_dim0", "input (shortened|expanded)"),
+        ("permute_multi_embedding", "pooled_embs"),
+        ("FloatToFused8BitRowwiseQuantized", "input"),
+        ("Fused8BitRowwiseQuantizedToFloat", "input shortened"),
+        ("FloatToHFP8Quantized", "input"),
+        ("f8f8bf16_rowwise", "[XW]Q"),
+        ("_gather_dot", "queries"),
+        ("_top_k", "queries"),
+        ("_attend", "[qkv]"),
+        ("_tbe_row_gradients", "gradient (shortened|expanded)"),
+    ],
+)
+def test_views_are_read_where_they_lie(name, inputs, device, gpu_op):
+    if device == "cuda":
+        pytest.skip("moving a view to the device would count as a copy")
+    by_size = {}
+    for case in fitting_cases(name, device):
+        x = tree_leaves(case.args[-2 if "_tbe" in name else 0])[0]
+        if x.dtype != torch.float64 and x.numel() > max(x.shape):
+            by_size[x.numel()] = case
+    case = by_size[min(by_size)]
+    trials = [(case, view) for view in ("shortened", "transposed", "expanded")]
+    assert not [x for x in copied_inputs(op(name), gpu_op(name), trials) if re.match(inputs, x)]
 
 
 @pytest.mark.parametrize(("mask", "is_silu"), [(1, False), (2, False), (1, True)])

@@ -174,6 +174,20 @@ def products():
     ops.f8f8bf16_rowwise(codes, codes, floats(256), floats(256), floats(256))
     rows = floats(8192, 32, dtype=torch.bfloat16).requires_grad_()
     ops.sll_jagged_flash_attention_basic(rows, rows, rows, integers(65), 256, True).sum().backward()
+    dense = [floats(64, size, 8, dtype=torch.bfloat16).requires_grad_() for size in (32, 256)]
+    pooled = ops.sll_jagged_dense_flash_attention(rows, dense[0], rows, dense[1], integers(65), 256)
+    pooled.sum().backward()
+
+
+def views():
+    dense = floats(64, 129, 64)[:, :-1]
+    ops.dense_to_jagged(dense, [integers(65)], 4096)
+    ops.FloatToFused8BitRowwiseQuantized(dense)
+    ops.FloatToHFP8Quantized(dense.mT, 4, 15, 0.9375)
+    codes = floats(256, 1024, dtype=torch.float8_e4m3fn)[:, :512]
+    ops.f8f8bf16_rowwise(codes, codes, floats(256), floats(256))
+    functional.gather_dot(dense[:, -1], floats(1000, 64), integers(64, 129))
+    functional.top_k(dense[:, -1], floats(1000, 64), 10)
 
 
 def retrieval():
@@ -194,5 +208,5 @@ def run():
     with ThroughLaunchers(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         of_tables = tables, sparse_gradient, cache, cached_step, maps
-        for workload in (*of_tables, sparse, quantization, products, retrieval):
+        for workload in (*of_tables, sparse, quantization, products, retrieval, views):
             workload()

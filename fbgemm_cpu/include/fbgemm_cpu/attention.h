@@ -9,7 +9,7 @@
 
 namespace fbgemm_cpu {
 
-/// A row-major matrix for each head. Its rows may lie any distance apart.
+/// A row-major matrix for each head, or where Attention::pools says so for each sequence.
 struct PerHead {
   View first;      ///< That of the first head.
   int64_t stride;  ///< The elements from one head's to the next.
@@ -27,6 +27,9 @@ struct AttentionOperands {
 struct AttentionBias {
   View by_position;  ///< 2R + 1 columns. Query i and key j get column R + clamp(j - i, -R, R).
   View by_time;      ///< A pair gets the column that counts the boundaries up to its time apart.
+  /// Where attention pools: [N, T] for each sequence, in the operands' type or the others'. Keys
+  /// from N on get no bias.
+  PerHead by_pair = {};
 };
 
 /// Which keys a query sees.
@@ -49,6 +52,9 @@ struct Attention {
   const int64_t* query_times;      ///< With a bias by time, one for each row.
   const int64_t* key_times;        ///< Likewise.
   const int64_t* time_boundaries;  ///< Ascending, and one fewer than that bias has columns.
+  /// Whether each sequence has T queries and results of its own, whatever its length. There is
+  /// then one head, no mask, and only the bias by pair.
+  bool pools = false;
 };
 
 /// Writes the result, [N, E] for each head.

@@ -25,8 +25,10 @@ struct RequestLayout {
 void reorder_items(RequestLayout layout, Items input, const Allocate<>& output);
 
 /// Reorders segments that offsets mark out. `inputs` is one array, or one for each request.
+/// One array that is not broadcast may be `strided`.
 void reorder_segments(RequestLayout layout, Integers input_offsets, Integers output_offsets,
-                      std::span<const Items> inputs, const Allocate<>& output);
+                      std::span<const Items> inputs, const Allocate<>& output,
+                      const StridedArray* strided = nullptr);
 
 /// Writes segments as the rows of a [lengths.size, width] array of items, cutting long ones.
 /// The others are padded with `padding`, which repeats every 8 bytes. `present`, if not null, gets

@@ -5,13 +5,16 @@
 #include <cstdint>
 #include <span>
 
+#include "fbgemm_cpu/types.h"
+
 namespace fbgemm_cpu {
 
-/// A matrix to read from. The elements of a row are adjacent.
+/// A matrix to read from.
 struct ColumnSource {
-  const void* data;    ///< The first element.
-  int64_t columns;     ///< The elements in a row.
-  int64_t row_stride;  ///< The distance between rows, in elements.
+  const void* data;                       ///< The first element.
+  int64_t columns;                        ///< The elements in a row.
+  int64_t row_stride;                     ///< The distance between rows, in elements.
+  const StridedArray* strided = nullptr;  ///< Set if the rows must be gathered.
 };
 
 /// A contiguous, row-major matrix to write.

@@ -77,6 +77,7 @@ struct Batch {
   Bounds bounds = Bounds::refuse;         ///< What bad indices and offsets do.
   bool skip_pruned = false;               ///< Whether an index of -1 is skipped, or refused.
   std::span<const Block> blocks = {};     ///< All bags in order, where batch sizes vary.
+  bool blocks_may_overlap = false;        ///< As they do in a gradient that repeats one row.
 };
 
 /// What Bounds::repair did.

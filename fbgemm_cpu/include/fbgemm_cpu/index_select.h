@@ -18,8 +18,9 @@ struct RowSelection {
   int64_t matrix_stride;  ///< The bytes from one row to the next.
   void* selected;
   int64_t selected_stride;
-  const char* name;  ///< Of the indices, for errors.
-  int64_t number;    ///< Added to the name if not negative.
+  const char* name;                       ///< Of the indices, for errors.
+  int64_t number;                         ///< Added to the name if not negative.
+  const StridedArray* strided = nullptr;  ///< Set if the rows that are read must be gathered.
 };
 
 /// Copies the rows into each `selected`. If `side_by_side`, the selections are equally long and are

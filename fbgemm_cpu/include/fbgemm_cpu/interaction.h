@@ -1,7 +1,7 @@
 /// \file
 /// The layers in which a recommendation model's features meet, with their gradients.
 ///
-/// Every View is contiguous, with a row for each sample. Their types may be any mix of FP32, FP16
+/// Every View has a row for each sample. Their types may be any mix of FP32, FP16
 /// and BF16, which is computed in FP32, or all FP64. No result depends on the number of threads.
 #pragma once
 
@@ -27,7 +27,7 @@ void dot_interaction_backward(View grad_output, const Vectors& vectors, Integers
 
 /// `c = a * b + bias`, and then a ReLU if asked, by skipping the zeros of `a`. `a` and `b` may be
 /// column-major, and `bias` null. Returns false, and leaves `c` to a dense product, unless all are
-/// FP32, the zeros are many, and `b` is wide and finite.
+/// FP32, neither is `strided`, the zeros are many, and `b` is wide and finite.
 bool skipping_product(View a, View b, const float* bias, bool relu, View c);
 
 /// A cross layer after its products: `output = first * (mixed + bias) + previous`. `bias` has one

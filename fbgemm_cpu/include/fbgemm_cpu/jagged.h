@@ -31,18 +31,17 @@ inline void require_not_negative(int64_t value, const char* name) {
   require(value >= 0, name, " is ", value, ", but must not be negative");
 }
 
-/// Items that may lie apart, each in one or more equal pieces that may lie apart too.
+/// Items that may lie apart.
 struct SpacedItems : Items {
   /// Those of a contiguous array.
   SpacedItems(const Items& items = {}) : Items(items) {}
 
-  int64_t stride = item_bytes;         ///< The bytes from one item to the next.
-  int64_t pieces = 1;                  ///< How many each item has.
-  int64_t piece_stride = 0;            ///< The bytes from one of them to the next.
-  int64_t extent = size * item_bytes;  ///< The bytes that may be read.
+  int64_t stride = item_bytes;            ///< The bytes from one item to the next.
+  int64_t extent = size * item_bytes;     ///< The bytes that may be read.
+  const StridedArray* strided = nullptr;  ///< Set for items that must be gathered.
 
   /// Whether consecutive items are one block.
-  bool are_joined() const { return stride == item_bytes && pieces == 1; }
+  bool are_joined() const { return stride == item_bytes && !strided; }
 };
 
 /// How a jagged array lies in a padded one, of shape [B, max_lengths...].

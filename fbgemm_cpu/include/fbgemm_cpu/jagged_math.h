@@ -19,8 +19,8 @@ constexpr int64_t size_of(NumberType type) {
   return type == NumberType::fp32 || type == NumberType::int32 ? 4 : 8;
 }
 
-/// A view of a matrix. Arguments are contiguous and row-major unless their function says otherwise,
-/// but the rows of the jagged inputs may lie apart, except the `output` of a backward pass.
+/// A view of a matrix. Outputs are contiguous, as is the `output` that a backward pass reads. Other
+/// inputs are row-major unless their function says otherwise, with rows any distance apart.
 struct View {
   void* data;                    ///< The first element.
   NumberType type;               ///< The type of the elements.
@@ -28,6 +28,7 @@ struct View {
   int64_t columns;               ///< The number of columns.
   int64_t row_stride = columns;  ///< The distance between rows, in elements.
   int64_t column_stride = 1;     ///< The distance between columns. One of the strides is 1.
+  const StridedArray* strided = nullptr;  ///< Set for an input whose rows must be gathered.
 
   /// The same shape, `elements` further on in memory.
   View shifted(int64_t elements) const {
@@ -38,7 +39,8 @@ struct View {
 
   /// `count` rows, from row `first`.
   View row_range(int64_t first, int64_t count) const {
-    return View{data, type, count, columns, row_stride, column_stride}.shifted(first * row_stride);
+    void* start = static_cast<char*>(data) + first * row_stride * size_of(type);
+    return {start, type, count, columns, row_stride, column_stride, strided};
   }
 
   /// `count` columns, from column `first`.
@@ -46,8 +48,15 @@ struct View {
     return transposed().row_range(first, count).transposed();
   }
 
+  /// Of one column that holds packed matrices, the one that starts at element `first`.
+  View matrix_at(int64_t first, int64_t height, int64_t width) const {
+    return {shifted(first).data, type, height, width, width, 1, strided};
+  }
+
   /// The transpose.
-  View transposed() const { return {data, type, columns, rows, column_stride, row_stride}; }
+  View transposed() const {
+    return {data, type, columns, rows, column_stride, row_stride, strided};
+  }
 };
 
 /// Adds each segment of `values`, cut by `lengths`, at row starts[i] of an `output` of zeros.

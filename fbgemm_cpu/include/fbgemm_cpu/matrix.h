@@ -56,6 +56,7 @@ struct MatrixView {
   int64_t rows;      ///< The number of rows.
   int64_t columns;   ///< The number of columns.
   int64_t stride;    ///< The elements from one row's start to the next's: at least `columns`.
+  const StridedArray* strided = nullptr;  ///< Set for an input whose rows must be gathered.
 
   /// A view of untyped memory. A `row_stride` of 0 means that the rows are contiguous.
   MatrixView(Void* first, ElementType element_type, int64_t row_count, int64_t column_count,
@@ -74,7 +75,9 @@ struct MatrixView {
   /// A read-only view of a writable one.
   template <class Other>
   MatrixView(const MatrixView<Other>& other)
-      : MatrixView(other.data, other.type, other.rows, other.columns, other.stride) {}
+      : MatrixView(other.data, other.type, other.rows, other.columns, other.stride) {
+    strided = other.strided;
+  }
 
   /// The address of an element.
   Void* at(int64_t row, int64_t column = 0) const {

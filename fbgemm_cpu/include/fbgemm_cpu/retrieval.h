@@ -13,6 +13,8 @@ struct Search {
   int64_t k;                       ///< The results for each query: at most the table's rows.
   Integers excluded = {};          ///< Ids to leave out. Those that are no row are ignored.
   Integers excluded_offsets = {};  ///< None, or `count + 1` that bound each query's part of them.
+  const StridedArray* strided_queries = nullptr;  ///< Set if the queries must be gathered.
+  const StridedArray* strided_rows = nullptr;     ///< Likewise for the table.
 };
 
 /// Writes each query's `k` best scores and their ids, from the best down.

@@ -6,6 +6,8 @@
 
 namespace fbgemm_cpu {
 
+class StridedArray;
+
 /// The bits of an IEEE binary16 number.
 enum class Half : uint16_t {};
 

@@ -4,7 +4,10 @@
 #include <vector>
 
 #include "fbgemm_cpu/error.h"
+#include "fbgemm_cpu/strided.h"
+#include "runtime/one_thread.h"
 #include "runtime/parallel.h"
+#include "runtime/scratch.h"
 
 namespace fbgemm_cpu {
 namespace {
@@ -84,6 +87,36 @@ void copy_single_row(const TargetPlan& target) {
   });
 }
 
+// Calls body(sources, targets, rows) on blocks of rows, for which strided sources are gathered.
+template <class Body>
+void in_dense_blocks(std::span<const ColumnSource> sources, std::span<const ColumnTarget> targets,
+                     int64_t rows, int64_t size, Body body) {
+  constexpr int64_t kDenseBytes = 128 << 10;  // enough to pay for a plan of its own
+  int64_t width = 0;
+  for (const ColumnSource& source : sources) width += source.strided ? source.columns * size : 0;
+  const int64_t step = std::min(rows, divide_up(kDenseBytes, 16 * width) * 16);
+  parallel_ranges(divide_up(rows, step), step * width, [&](int64_t begin, int64_t end) {
+    const OneThread alone;
+    const Scratch<char> block(step * width);
+    for (int64_t first = begin * step; first < end * step; first += step) {
+      const int64_t count = std::min(step, rows - first);
+      std::vector from(sources.begin(), sources.end());
+      std::vector to(targets.begin(), targets.end());
+      for (char* next = block.data(); ColumnSource& source : from) {
+        source.data = static_cast<const char*>(source.data) + first * source.row_stride * size;
+        if (!source.strided) continue;
+        const int64_t bytes = source.columns * size;
+        source.strided->gather(source.data, count, bytes, bytes, next, bytes);
+        source.data = next, source.strided = nullptr, next += count * bytes;
+      }
+      for (ColumnTarget& target : to) {
+        target.data = static_cast<char*>(target.data) + first * target.columns * size;
+      }
+      body(from, to, count);
+    }
+  });
+}
+
 }  // namespace
 
 void move_columns(std::span<const ColumnSource> sources, std::span<const ColumnTarget> targets,
@@ -98,6 +131,12 @@ void move_columns(std::span<const ColumnSource> sources, std::span<const ColumnT
   int64_t row_bytes = 0;
   for (const ColumnTarget& target : targets) row_bytes += target.columns * element_bytes;
   if (row_bytes == 0) return;
+  if (std::ranges::any_of(sources, &ColumnSource::strided)) {
+    return in_dense_blocks(sources, targets, rows, element_bytes,
+                           [&](auto& from, auto& to, int64_t count) {
+                             move_columns(from, to, moves, name, count, element_bytes, element);
+                           });
+  }
 
   std::vector<ColumnMove> sorted(moves.begin(), moves.end());
   const auto by_target = [](const ColumnMove& a, const ColumnMove& b) {

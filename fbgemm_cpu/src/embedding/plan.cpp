@@ -59,7 +59,7 @@ void Plan::place_blocks(int64_t output_size) {
     require(block.bags >= 0 && block.bags <= bags - first, "feature ", block.feature,
             " has a batch size of ", block.bags, ", but offsets has only ", bags - first,
             " bags left");
-    require(block.stride >= feature.dim &&
+    require(block.stride >= (batch.blocks_may_overlap ? 0 : feature.dim) &&
                 fits(block.start, block.bags, block.stride, feature.dim, output_size),
             "feature ", block.feature, " has ", block.bags, " vectors of ", feature.dim, ", ",
             block.stride, " apart from element ", block.start, ", but the output has ", output_size,

@@ -67,14 +67,14 @@ class Fp8Product final : public Product {
   InputRows prepare(int64_t, int64_t first, int count, char* buffer, RowTerms* terms) const final {
     const int64_t inputs = x_.codes.columns, bytes = inputs * (paired_ ? 2 : 4);
     const Scratch<float> spare(paired_ ? inputs : 0);
+    const DenseBlock codes(x_.codes, first, count, 0, inputs);
     for (int64_t i = 0, row = first; i < count; ++i, ++row) {
       char* to = buffer + i * row_bytes;
       float* values = paired_ ? spare.data() : reinterpret_cast<float*>(to);
       for (int64_t at = 0, block = 0; at < inputs; ++block) {
         const int64_t size = std::min(x_.block_columns, inputs - at);
         const float scale = x_.has_blocks() ? x_.scales_of(row)[block] : 1;
-        FBGEMM_DISPATCH(decode_run)(x_.codes.at(row, at), x_.codes.type, size, {{scale}},
-                                    values + at);
+        FBGEMM_DISPATCH(decode_run)(codes.at(i, at), codes.type, size, {{scale}}, values + at);
         at += size;
       }
       if (paired_) FBGEMM_DISPATCH(encode_run)(values, inputs, {}, {}, to, ElementType::bf16);
@@ -90,8 +90,8 @@ class Fp8Product final : public Product {
     const int64_t first = first_line * (paired_ ? 2 : 1);
     for (int panel = 0; panel < panels; ++panel, to += count * kPanelColumns) {
       const int64_t row = (first_panel + panel) * kPanelColumns;
-      const ConstMatrix part(codes.at(row, first), codes.type, codes.rows - row,
-                             codes.columns - first, codes.stride);
+      const DenseBlock part(codes, row, std::min<int64_t>(kPanelColumns, codes.rows - row), first,
+                            std::min(count * (paired_ ? 2 : 1), codes.columns - first));
       FBGEMM_DISPATCH(expand_fp8)(part, paired_, count, to);
       if (w_.has_blocks()) scale_panel(row, first, std::min(first + count, codes.columns), to);
     }

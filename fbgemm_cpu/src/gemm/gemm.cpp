@@ -18,11 +18,12 @@ class MatrixProduct final : public PackedProduct {
  private:
   InputRows prepare(int64_t, int64_t first, int count, char* buffer, RowTerms* terms) const final {
     const bool in_place = is_in_kernel_form();
-    if (options.dynamic && epilogue.code_sums) return prepare_dynamic(first, count, buffer, terms);
+    const DenseBlock given(input_, first, count, 0, input_.columns);
+    if (options.dynamic && epilogue.code_sums) return prepare_dynamic(given, buffer, terms);
     const Scratch<float> floats(in_place ? 0 : layout.padded_inputs);
     const Scratch<uint8_t> codes(in_place ? 0 : layout.padded_inputs);
     for (int i = 0; i < count; ++i) {
-      const void* row = input_.at(first + i);
+      const void* row = given.at(i);
       char* to = buffer + i * row_bytes;
       if (!epilogue.code_sums) {
         terms[i] = {};
@@ -36,12 +37,12 @@ class MatrixProduct final : public PackedProduct {
       }
     }
     if (!in_place) return {buffer, row_bytes};
-    return {static_cast<const char*>(input_.at(first)), input_.stride * size_of(input_.type)};
+    return {static_cast<const char*>(given.data), input_.stride * size_of(input_.type)};
   }
 
   bool is_in_kernel_form() const {
     // AMX needs rows that begin on cache lines, and that do not evict each other.
-    return input_.columns == layout.padded_inputs && kernel.row_step == 1 &&
+    return !input_.strided && input_.columns == layout.padded_inputs && kernel.row_step == 1 &&
            ((kernel.form == InputForm::bytes && input_.type == ElementType::uint8) ||
             (kernel.form == InputForm::floats && input_.type == ElementType::fp32 &&
              !options.dynamic) ||
@@ -79,11 +80,11 @@ class MatrixProduct final : public PackedProduct {
   }
 
   // A row that is not finite gets a scale of NaN, which reaches all of its results.
-  InputRows prepare_dynamic(int64_t first, int count, char* buffer, RowTerms* terms) const {
+  InputRows prepare_dynamic(const ConstMatrix& given, char* buffer, RowTerms* terms) const {
     // Short rows go a few at a time, so that one's divisions hide behind the next one's work.
     constexpr int kMostRows = 8;
     const int64_t columns = input_.columns;
-    const int together = columns <= 512 ? kMostRows : 1;
+    const int count = given.rows, together = columns <= 512 ? kMostRows : 1;
     const Scratch<float> spare(input_.type == ElementType::fp32 ? 0 : together * columns);
     const Scratch<uint8_t> codes(layout.padded_inputs);
     for (int done = 0; done < count; done += together) {
@@ -92,7 +93,7 @@ class MatrixProduct final : public PackedProduct {
       Quantization chosen[kMostRows];
       for (int i = 0; i < rows_now; ++i) {
         float* room = input_.type == ElementType::fp32 ? nullptr : spare.data() + i * columns;
-        values[i] = as_floats(input_.at(first + done + i), input_.type, columns, room);
+        values[i] = as_floats(given.at(done + i), input_.type, columns, room);
         const ValueRange range = FBGEMM_DISPATCH(range_with_zero)(values[i], columns);
         const bool is_finite = std::isfinite(range.low) && std::isfinite(range.high);
         chosen[i] = is_finite ? asymmetric_quantization(range, {0, 255}) : Quantization{NAN, 0};

@@ -13,15 +13,16 @@ namespace {
 
 constexpr int64_t kDefaultGroupSize = 32;
 
-// Calls body(output) for every output. A panel's outputs share lines, so they share a thread.
+// Calls body(output, its row) for every output. A panel's outputs share lines, and so a thread.
 template <class Body>
-void for_each_output(const WeightWriter& writer, const Body& body) {
-  parallel_ranges(writer.layout.panel_count, 4 * writer.layout.panel_bytes,
-                  [&](int64_t begin, int64_t end) {
-                    end = std::min(end * kPanelColumns, writer.shape.outputs);
-                    for (int64_t output = begin * kPanelColumns; output < end; ++output)
-                      body(output);
-                  });
+void for_each_output(const ConstMatrix& rows, const WeightWriter& writer, const Body& body) {
+  const auto run = [&](int64_t begin, int64_t end) {
+    MatrixReader reader(rows, rows.columns);
+    for (int64_t i = begin * kPanelColumns; i < std::min(end * kPanelColumns, rows.rows); ++i) {
+      body(i, reader.at(i, 0, rows.columns));
+    }
+  };
+  parallel_ranges(writer.layout.panel_count, 4 * writer.layout.panel_bytes, run);
 }
 
 template <class T>
@@ -92,9 +93,9 @@ PackedWeights PackedWeights::from_floats(ConstMatrix weights, const PackOptions&
       {format, weights.rows, inputs, default_groups ? kDefaultGroupSize : options.group_size});
 
   std::vector<float> sizes(weights.rows);
-  for_each_output(writer, [&](int64_t output) {
+  for_each_output(weights, writer, [&](int64_t output, const void* given) {
     const Scratch<float> buffer(inputs);
-    const float* row = as_floats(weights.at(output), weights.type, inputs, buffer.data());
+    const float* row = as_floats(given, weights.type, inputs, buffer.data());
     const ValueRange range = FBGEMM_DISPATCH(range_with_zero)(row, inputs);
     sizes[output] = std::max(-range.low, range.high);
   });
@@ -112,10 +113,10 @@ PackedWeights PackedWeights::from_floats(ConstMatrix weights, const PackOptions&
   }
 
   const auto encode = FBGEMM_DISPATCH(encode_run);
-  for_each_output(writer, [&](int64_t output) {
+  for_each_output(weights, writer, [&](int64_t output, const void* given) {
     const Scratch<float> buffer(inputs);
     const Scratch<int8_t> encoded(2 * inputs);
-    const float* row = as_floats(weights.at(output), weights.type, inputs, buffer.data());
+    const float* row = as_floats(given, weights.type, inputs, buffer.data());
     if (format == WeightFormat::int4) return write_int4(row, sizes[output], writer, output);
     if (format == WeightFormat::int8) {
       const Quantization chosen = {scale_for(options.per_channel ? sizes[output] : largest, 127)};
@@ -149,9 +150,8 @@ PackedWeights PackedWeights::from_codes(ConstMatrix codes, const QuantizationGri
     check_quantization(quantization_of(output), code_range(ElementType::int8), "");
     has_zero_points |= quantization_of(output).zero_point != 0;
   }
-  for_each_output(writer, [&](int64_t output) {
-    write_int8(static_cast<const int8_t*>(codes.at(output)), quantization_of(output), writer,
-               output);
+  for_each_output(codes, writer, [&](int64_t output, const void* given) {
+    write_int8(static_cast<const int8_t*>(given), quantization_of(output), writer, output);
   });
   return writer.finish(has_zero_points);
 }

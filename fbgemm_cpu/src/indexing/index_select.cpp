@@ -25,6 +25,7 @@ void place_rows(const RowSelection& selection) {
   }
   SpacedItems rows({selection.matrix, selection.rows, selection.row_bytes});
   rows.extent = (selection.rows - 1) * stride + selection.row_bytes;
+  rows.strided = selection.strided;
   place({list.data(), size_t(count)}, rows, 0, count, selection.selected);
 }
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "runtime/scratch.h"
+#include "runtime/row_reader.h"
 #include "simd/copy.h"
 #include "simd/vector.h"
 
@@ -22,9 +22,11 @@ FBGEMM_INLINE void prefetch_row(const void* base, uint64_t offset, int64_t bytes
 }
 
 // Copies rows of at least `Chunk` bytes in whole chunks, the last overlapping the one before it.
+// A `Chunk` of 0 takes empty rows, and strided ones.
 template <int Chunk>
 void gather(const RowSelection& selection, int64_t begin, int64_t end) {
-  const auto [indices, matrix, rows, bytes, stride, selected, step, name, number] = selection;
+  const auto [indices, matrix, rows, bytes, stride, selected, step, name, number, strided] =
+      selection;
   const char* source = static_cast<const char*>(matrix);
   char* to = static_cast<char*>(selected) + begin * step;
   for (int64_t i = begin; i < end; ++i, to += step) {
@@ -36,6 +38,8 @@ void gather(const RowSelection& selection, int64_t begin, int64_t end) {
     }
     if constexpr (Chunk > 0) {
       copy_in_chunks<Chunk>(to, source + row * stride, bytes);
+    } else if (strided) {
+      strided->gather(source + row * stride, 1, bytes, bytes, to, bytes);
     }
   }
 }
@@ -64,11 +68,13 @@ FBGEMM_INLINE void add_row(double* sums, const double* terms, int64_t columns) {
 // `sums` holds rows [begin, end) of the matrix.
 template <class T, class Sum>
 void scatter(const RowSelection& selection, int64_t begin, int64_t end, Sum* sums) {
-  const auto [indices, matrix, rows, bytes, stride, selected, step, name, number] = selection;
+  const auto [indices, matrix, rows, bytes, stride, selected, step, name, number, strided] =
+      selection;
   const int64_t columns = bytes / sizeof(T);
   std::fill_n(sums, (end - begin) * columns, 0);
   constexpr int kBlock = 512;
   int64_t own[kBlock];
+  RowReader reader(selected, strided, indices.size, step, bytes, bytes);
   for (int64_t first = 0; first < indices.size; first += kBlock) {
     // Whether an index falls in the range cannot be predicted, so it is listed without a branch.
     int count = 0;
@@ -78,13 +84,22 @@ void scatter(const RowSelection& selection, int64_t begin, int64_t end, Sum* sum
       own[count] = i;
       count += row - begin < uint64_t(end - begin);
     }
-    for (int k = 0; k < count; ++k) {
-      const int64_t i = own[k], later = own[std::min(k + kAhead, count - 1)];
-      prefetch_row(sums, (indices[later] - begin) * columns * sizeof(Sum), columns * sizeof(Sum));
-      prefetch_row(selected, later * step, bytes);
-      const auto* terms = reinterpret_cast<const T*>(static_cast<const char*>(selected) + i * step);
-      add_row(sums + (indices[i] - begin) * columns, terms, columns);
+    const auto add_all = [&, indices = indices](auto row_at) FBGEMM_INLINE_LAMBDA {
+      for (int k = 0; k < count; ++k) {
+        const int64_t i = own[k], later = own[std::min(k + kAhead, count - 1)];
+        prefetch_row(sums, (indices[later] - begin) * columns * sizeof(Sum), columns * sizeof(Sum));
+        add_row(sums + (indices[i] - begin) * columns, static_cast<const T*>(row_at(i, later)),
+                columns);
+      }
+    };
+    if (strided) {
+      add_all([&](int64_t i, int64_t) { return reader.at(i, 0, selection.row_bytes); });
+      continue;
     }
+    add_all([from = selected, apart = step, size = bytes](int64_t i, int64_t later) -> const void* {
+      prefetch_row(from, later * apart, size);
+      return static_cast<const char*>(from) + i * apart;
+    });
   }
 }
 
@@ -108,8 +123,8 @@ void scatter_as(const RowSelection& selection, int64_t begin, int64_t end) {
 void gather_rows(const RowSelection& selection, int64_t begin, int64_t end) {
   constexpr decltype(&gather<0>) kByWidth[] = {gather<0>, gather<1>,  gather<2>,  gather<4>,
                                                gather<8>, gather<16>, gather<32>, gather<kLine>};
-  kByWidth[std::bit_width<uint64_t>(std::min<int64_t>(selection.row_bytes, kLine))](selection,
-                                                                                    begin, end);
+  const uint64_t chunk = selection.strided ? 0 : std::min<int64_t>(selection.row_bytes, kLine);
+  kByWidth[std::bit_width(chunk)](selection, begin, end);
 }
 
 void scatter_rows(const RowSelection& selection, SumType type, int64_t begin, int64_t end) {

@@ -27,6 +27,17 @@ void read_bias(const View& bias, Real* to) {
   std::fill_n(to, bias.columns, Real{});
 }
 
+// Not inlined, as the loop would then be short of registers.
+template <class Real>
+[[gnu::noinline]] void differentiate_run(const Real* g, const Real* x0, const Real* y,
+                                         const Real* b, int64_t count, Real* __restrict to_first,
+                                         Real* __restrict to_mixed, Real* __restrict sum) {
+  for (int64_t i = 0; i < count; ++i) {
+    to_first[i] = g[i] * (y[i] + b[i]);
+    sum[i] += to_mixed[i] = g[i] * x0[i];
+  }
+}
+
 }  // namespace
 
 void cross(View first, View mixed, View bias, View previous, View output) {
@@ -37,11 +48,13 @@ void cross(View first, View mixed, View bias, View previous, View output) {
     parallel_ranges(output.rows, 16 * columns, [&](int64_t begin, int64_t end) {
       Real spare[4][kRunColumns];
       std::ranges::fill(spare[2], Real{});
+      RunReader firsts(first), mixtures(mixed), earlier(previous);
       for (int64_t row = begin; row < end; ++row) {
         for_each_run(row, columns, [&](auto run, int64_t column, int64_t count) {
-          const Real *x0 = widened_run(run(first), spare[0]),
-                     *y = widened_run(run(mixed), spare[1]);
-          const Real* x = previous.rows ? widened_run(run(previous), spare[2]) : spare[2];
+          const Real *x0 = widened_run(firsts(row, column, count), spare[0]),
+                     *y = widened_run(mixtures(row, column, count), spare[1]);
+          const Real* x =
+              previous.rows ? widened_run(earlier(row, column, count), spare[2]) : spare[2];
           const Real* b = &shifts[column];
           Real* __restrict result = place_of(run(output), spare[3]);
           for (int64_t i = 0; i < count; ++i) result[i] = x0[i] * (y[i] + b[i]) + x[i];
@@ -60,17 +73,16 @@ void cross_backward(View grad_output, View first, View mixed, View bias, View gr
     read_bias(bias, shifts.data());
     parallel_ranges(blocks, 20 * kSummedRows * columns, [&](int64_t begin, int64_t end) {
       Real spare[5][kRunColumns];
+      RunReader firsts(first), mixtures(mixed), grads(grad_output);
       std::fill_n(sums.data() + begin * columns, (end - begin) * columns, Real{});
       for (int64_t row = begin * kSummedRows; row < std::min(rows, end * kSummedRows); ++row) {
         for_each_run(row, columns, [&](auto run, int64_t column, int64_t count) {
-          const Real *x0 = widened_run(run(first), spare[0]),
-                     *y = widened_run(run(mixed), spare[1]);
-          const Real *g = widened_run(run(grad_output), spare[2]), *b = &shifts[column];
-          Real* __restrict to_first = place_of(run(grad_first), spare[3]);
-          Real* __restrict to_mixed = place_of(run(grad_mixed), spare[4]);
-          Real* __restrict sum = &sums[row / kSummedRows * columns + column];
-          for (int64_t i = 0; i < count; ++i) to_first[i] = g[i] * (y[i] + b[i]);
-          for (int64_t i = 0; i < count; ++i) sum[i] += to_mixed[i] = g[i] * x0[i];
+          const Real *x0 = widened_run(firsts(row, column, count), spare[0]),
+                     *y = widened_run(mixtures(row, column, count), spare[1]);
+          differentiate_run(widened_run(grads(row, column, count), spare[2]), x0, y,
+                            &shifts[column], count, place_of(run(grad_first), spare[3]),
+                            place_of(run(grad_mixed), spare[4]),
+                            &sums[row / kSummedRows * columns + column]);
           narrow_run(spare[3], run(grad_first));
           narrow_run(spare[4], run(grad_mixed));
         });

@@ -26,18 +26,27 @@ std::vector<Places> places_of(Integers pairs, int64_t count) {
   return places;
 }
 
-// Also asks for the next sample, since the processor's prefetcher stops during the arithmetic.
-template <class Real>
-void read_vectors(const Vectors& vectors, int64_t sample, Real* to) {
-  read_run(vectors.dense.row_range(sample, 1), to);
-  const View row = vectors.features.row_range(sample, 1);
-  read_run(row, to + vectors.dense.columns);
-  if (sample + 1 == vectors.features.rows) return;
-  const int64_t bytes = row.columns * size_of(row.type);
-  for (int64_t i = 0; i < bytes; i += 64) {
-    __builtin_prefetch(static_cast<const char*>(row.data) + bytes + i, 0, 2);
+class VectorReader {
+ public:
+  explicit VectorReader(const Vectors& vectors)
+      : vectors_(vectors), dense_(vectors.dense), features_(vectors.features) {}
+
+  // Also asks for the next sample, since the processor's prefetcher stops during the arithmetic.
+  template <class Real>
+  void read(int64_t sample, Real* to) {
+    const View& all = vectors_.features;
+    read_run(dense_(sample, 0, vectors_.dense.columns), to);
+    read_run(features_(sample, 0, all.columns), to + vectors_.dense.columns);
+    if (sample + 1 == all.rows || all.strided) return;
+    const auto* next = static_cast<const char*>(all.row_range(sample + 1, 1).data);
+    for (int64_t i = 0; i < all.columns * size_of(all.type); i += 64)
+      __builtin_prefetch(next + i, 0, 2);
   }
-}
+
+ private:
+  const Vectors& vectors_;
+  RunReader dense_, features_;
+};
 
 int64_t cost_of(const Vectors& vectors) {
   return vectors.count * vectors.dim * (4 + vectors.count / 8);
@@ -52,8 +61,9 @@ void dot_interaction(const Vectors& vectors, Integers pairs, View output) {
     parallel_ranges(output.rows, cost_of(vectors), [&](int64_t begin, int64_t end) {
       const Scratch<Real> stacked(count * dim), products(count * count), results(output.columns);
       const View all = {stacked.data(), kTypeOf<Real>, count, dim};
+      VectorReader reader(vectors);
       for (int64_t sample = begin; sample < end; ++sample) {
-        read_vectors(vectors, sample, stacked.data());
+        reader.read(sample, stacked.data());
         multiply(all, all.transposed(), {products.data(), kTypeOf<Real>, count, count});
         Real* next = std::copy_n(stacked.data(), kept, results.data());
         for (const Places pair : places) *next++ = products[pair.own];
@@ -71,9 +81,11 @@ void dot_interaction_backward(View grad_output, const Vectors& vectors, Integers
     parallel_ranges(grad_output.rows, cost_of(vectors), [&](int64_t begin, int64_t end) {
       const Scratch<Real> stacked(count * dim), sums(count * dim), factors(count * count);
       const Scratch<Real> spare(grad_output.columns);
+      VectorReader reader(vectors);
+      RunReader gradients(grad_output);
       for (int64_t sample = begin; sample < end; ++sample) {
-        read_vectors(vectors, sample, stacked.data());
-        const Real* given = widened_run(grad_output.row_range(sample, 1), spare.data());
+        reader.read(sample, stacked.data());
+        const Real* given = widened_run(gradients(sample, 0, grad_output.columns), spare.data());
         // A pair's gradient reaches both of its vectors, so one symmetric matrix serves for both.
         std::fill_n(factors.data(), count * count, Real{});
         const Real* next = given + kept;

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "jagged/dense.h"
+#include "runtime/row_reader.h"
 
 namespace fbgemm_cpu {
 
@@ -16,9 +17,28 @@ void with_arithmetic_of(NumberType type, Body body) {
   type == NumberType::fp64 ? body(double{}) : body(float{});
 }
 
+// Gives runs of a matrix's rows, each valid until the next.
+class RunReader {
+ public:
+  explicit RunReader(const View& all)
+      : type_(all.type),
+        size_(size_of(all.type)),
+        reader_(all.data, all.strided, all.rows, all.row_stride * size_, all.columns * size_,
+                INT64_MAX) {}
+
+  View operator()(int64_t row, int64_t column, int64_t count) {
+    return {const_cast<void*>(reader_.at(row, column * size_, count * size_)), type_, 1, count};
+  }
+
+ private:
+  NumberType type_;
+  int64_t size_;
+  RowReader reader_;
+};
+
+// Spares the usual run a call.
 inline void copy_run(const View& from, const View& to) {
-  if (from.columns == 0) return;
-  if (from.type != to.type) return FBGEMM_DISPATCH(convert_floats)(from, to);
+  if (from.type != to.type || from.strided || from.columns == 0) return copy_block(from, to);
   std::memcpy(to.data, from.data, from.columns * size_of(from.type));
 }
 

@@ -29,6 +29,7 @@ bool has_many_zeros(View a) {
 }  // namespace
 
 bool skipping_product(View a, View b, const float* bias, bool relu, View c) {
+  if (a.strided || b.strided) return false;
   if (c.type != NumberType::fp32 || c.columns < 48 || !has_many_zeros(a)) return false;
   const bool is_small = static_cast<double>(c.rows) * c.columns * a.columns < kSharedProducts;
   const int threads = is_small ? 1 : thread_count();

@@ -10,18 +10,18 @@ namespace {
 class Sequences : public Segments {
  public:
   Sequences(const Attention& attention, const AttentionOperands& inputs)
-      : Segments(attention.offsets, attention.limit, inputs.queries.first.rows, "q"),
+      : Segments(attention.offsets, attention.limit, inputs.keys.first.rows, "k"),
         attention_(attention),
         inputs_(inputs),
         buckets_(attention) {}
 
   Sequence at(int64_t i, int64_t head) const {
-    return {attention_, inputs_, buckets_, head, start(i), length(i)};
+    return {attention_, inputs_, buckets_, i, head, start(i), length(i)};
   }
 
   double bytes(int64_t i) const {
     const int64_t columns = inputs_.queries.first.columns + inputs_.values.first.columns;
-    return product_bytes(length(i), columns + 16, length(i));
+    return product_bytes(at(i, 0).queries(), columns + 16, length(i));
   }
 
   // An output's heads lie side by side.
@@ -71,13 +71,14 @@ void attend(const Attention& attention, const AttentionOperands& inputs, PerHead
   const Sequences sequences(attention, inputs);
   const int64_t heads = attention.heads;
   if (output.first.rows == 0 || output.first.columns == 0 || heads == 0) return;
-  sequences.zero_uncovered(output);
+  if (!attention.pools) sequences.zero_uncovered(output);
   const auto measure = [&](int64_t i) {
-    return Work{sequences.length(i / heads), sequences.bytes(i / heads)};
+    return Work{sequences.at(i / heads, 0).queries(), sequences.bytes(i / heads)};
   };
   const auto body = [&](int64_t i, int64_t first, int64_t count) {
     const Sequence sequence = sequences.at(i / heads, i % heads);
-    FBGEMM_DISPATCH(attend_sequence)(sequence, first, count, sequence.of(output));
+    if (sequence.length == 0) return zero(sequence.by_query(output).row_range(first, count));
+    FBGEMM_DISPATCH(attend_sequence)(sequence, first, count, sequence.by_query(output));
   };
   parallel_segments(sequences.count() * heads, kBlockQueries, measure, body);
 }
@@ -87,12 +88,14 @@ void attend_backward(const Attention& attention, const AttentionOperands& inputs
                      AttentionBias bias_grads) {
   const Sequences sequences(attention, inputs);
   const int64_t heads = attention.heads, count = sequences.count();
-  if (grad_output.first.rows == 0 || grad_output.first.columns + grads.keys.first.columns == 0) {
+  const bool is_empty =
+      grad_output.first.rows == 0 || grad_output.first.columns + grads.keys.first.columns == 0;
+  if (is_empty && !attention.pools) {
     return zero(bias_grads.by_position), zero(bias_grads.by_time);
   }
   if (heads == 0) return;
-  for (const PerHead& grad : {grads.queries, grads.keys, grads.values})
-    sequences.zero_uncovered(grad);
+  if (!attention.pools) sequences.zero_uncovered(grads.queries);
+  sequences.zero_uncovered(grads.keys), sequences.zero_uncovered(grads.values);
 
   // Every query adds to every key's gradient, so one thread takes a whole sequence. The sequences
   // form groups of equal work, each with its own sums for the bias, whatever the threads.
@@ -113,9 +116,16 @@ void attend_backward(const Attention& attention, const AttentionOperands& inputs
         std::fill_n(&sums[task * width], width, 0.0);
         for (int64_t i = start_of(task / heads), end = start_of(task / heads + 1); i < end; ++i) {
           const Sequence sequence = sequences.at(i, task % heads);
-          if (sequence.length == 0) continue;
+          const View pairs = attention.pools ? sequence.by_query(bias_grads.by_pair) : View{};
+          const int64_t reached = std::min(sequence.length, pairs.rows);
+          zero(pairs.row_range(reached, pairs.rows - reached));
+          if (sequence.length == 0) {
+            zero(sequence.by_query(grads.queries));
+            continue;
+          }
           FBGEMM_DISPATCH(attend_sequence_backward)
-          (sequence, sequence.of(grad_output), grads, &sums[task * width]);
+          (sequence, sequence.by_query(grad_output), grads, &sums[task * width],
+           pairs.row_range(0, reached));
         }
       });
   store_bias_sums(sums.data(), groups, width, bias_grads.by_position);

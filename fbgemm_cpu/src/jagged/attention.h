@@ -40,10 +40,17 @@ struct Sequence {
     return all.first.shifted(head * all.stride).row_range(start, length);
   }
 
+  // For the arrays that have a row for each query, and the bias by pair.
+  View by_query(const PerHead& all) const {
+    return attention.pools ? all.first.shifted(number * all.stride) : of(all);
+  }
+
+  int64_t queries() const { return attention.pools ? inputs.queries.first.rows : length; }
+
   const Attention& attention;
   const AttentionOperands& inputs;
   const TimeBuckets& buckets;
-  int64_t head, start, length;
+  int64_t number, head, start, length;
 };
 
 // Writes the results of `count` queries, from query `first` on.
@@ -51,6 +58,7 @@ FBGEMM_PER_ISA(void attend_sequence(const Sequence&, int64_t first, int64_t coun
 
 // Adds to `bias_sums`: the gradients of the head's bias by position, and then by time.
 FBGEMM_PER_ISA(void attend_sequence_backward(const Sequence&, View grad_output,
-                                             const AttentionOperands& grads, double* bias_sums));
+                                             const AttentionOperands& grads, double* bias_sums,
+                                             View pair_grads));
 
 }  // namespace fbgemm_cpu

@@ -29,16 +29,32 @@ FBGEMM_INLINE double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
 template <class T>
 class Padded : public View {
  public:
-  Padded(int64_t height, int64_t width)
-      : View{nullptr, sizeof(T) == 4 ? NumberType::fp32 : NumberType::fp64, height,
-             divide_up(width, kStep<T>) * kStep<T>},
-        memory_(rows * columns) {
-    data = memory_.data();
+  // Uses the memory at `borrowed`, if there is any.
+  Padded(int64_t height, int64_t width, void* borrowed = nullptr)
+      : View{borrowed, kType, height, divide_up(width, kStep<T>) * kStep<T>},
+        memory_(borrowed ? 0 : rows * columns) {
+    if (!borrowed) data = memory_.data();
+  }
+
+  // `source` itself if it is laid out so, and else a copy.
+  explicit Padded(const View& source) : Padded(source.rows, source.columns, memory_of(source)) {
+    if (data != source.data) fill(source, 1);
+  }
+
+  // Null unless `view` is laid out so.
+  static void* memory_of(const View& view) {
+    const bool is_dense = !view.strided && view.row_stride == view.columns;
+    return view.type == kType && is_dense && view.columns % kStep<T> == 0 ? view.data : nullptr;
   }
 
   // `source` times `scale`, and zeros around it.
   Padded(const View& source, T scale, int64_t height) : Padded(height, source.columns) {
-    with_elements(source, [&](const auto* from) {
+    fill(source, scale);
+  }
+
+  void fill(const View& given, T scale) {
+    const Staged source(given, true);
+    with_elements(source.load(), [&](const auto* from) {
       for (int64_t i = 0; i < source.rows; ++i, from += source.row_stride) {
         T* to = row(i);
         if constexpr (sizeof(T) == 8) {
@@ -70,7 +86,7 @@ class Padded : public View {
     });
   }
 
-  T* row(int64_t i) const { return memory_.data() + i * row_stride; }
+  T* row(int64_t i) const { return static_cast<T*>(data) + i * row_stride; }
 
   // Calls body(position, column) for each vector.
   template <class Body>
@@ -98,6 +114,8 @@ class Padded : public View {
   }
 
  private:
+  static constexpr NumberType kType = sizeof(T) == 4 ? NumberType::fp32 : NumberType::fp64;
+
   template <class Body>
   FBGEMM_INLINE static void with_elements(const View& view, Body body) {
     if constexpr (sizeof(T) == 8) {
@@ -116,7 +134,7 @@ struct Block {
     // A narrow block wastes less beyond the diagonal, and a wide one reads the keys less often.
     const bool is_causal = sequence.attention.mask == AttentionMask::causal;
     const int64_t most = is_causal && first < 4 * kBlockQueries ? kBlockQueries / 2 : kBlockQueries;
-    count = std::min(most, sequence.length - first);
+    count = std::min(most, sequence.queries() - first);
     keys = is_causal ? first + count : sequence.length;
   }
 
@@ -144,6 +162,14 @@ class Bias {
   void add_to(const Padded<T>& scores, const Block& block, uint32_t* __restrict buckets) const {
     const Attention& attention = sequence_.attention;
     const int64_t count = block.count;
+    if (attention.pools) {
+      const View all = sequence_.by_query(attention.bias.by_pair).column_range(block.first, count);
+      const int64_t keys = std::min(block.keys, all.rows);
+      const Padded<T> terms(all.row_range(0, keys));
+      return terms.each([x = scores.row(0), y = terms.row(0)](int64_t at, int64_t) {
+        write(x + at, get(x + at) + get(y + at));
+      });
+    }
     for (int64_t key = 0; key < block.keys && positions_; ++key) {
       T* __restrict row = scores.row(key);
       const T* terms = &by_distance_[distance_of(block, key)];
@@ -218,15 +244,23 @@ void mask(const Padded<T>& scores, const Block& block, AttentionMask kind, T val
   }
 }
 
+// A row for each key, and a column for each query. A lone query would leave most lanes idle.
+void multiply_by_queries(const View& keys, const View& queries, const Block& block,
+                         const View& to) {
+  if (block.count > 1) return multiply(keys, queries.transposed(), to);
+  zero(to);
+  multiply(keys, queries.row_range(0, 1).transposed(), to.column_range(0, 1));
+}
+
 // What both passes share: a block's scaled queries, and its scores before the activation.
 template <class T>
 struct Scores : Padded<T> {
   Scores(const Sequence& sequence, const Block& block, const View& keys, const Bias<T>& bias)
       : Padded<T>(block.keys, block.count),
-        queries(sequence.of(sequence.inputs.queries).row_range(block.first, block.count),
+        queries(sequence.by_query(sequence.inputs.queries).row_range(block.first, block.count),
                 sequence.attention.scale, this->columns),
         buckets(bias.room_for_buckets(block)) {
-    multiply(keys.row_range(0, block.keys), queries.transposed(), *this);
+    multiply_by_queries(keys.row_range(0, block.keys), queries, block, *this);
     bias.add_to(*this, block, buckets.data());
     if (sequence.attention.mask != AttentionMask::causal) return;
     // Both activations, and their slopes, are 0 there.
@@ -257,8 +291,8 @@ template <class T>
 void forward(const Sequence& sequence, int64_t first, int64_t count, const View& output) {
   const Attention& attention = sequence.attention;
   const int64_t seen = attention.mask == AttentionMask::causal ? first + count : sequence.length;
-  const Padded<T> keys(sequence.of(sequence.inputs.keys).row_range(0, seen), 1, seen);
-  const Padded<T> values(sequence.of(sequence.inputs.values).row_range(0, seen), 1, seen);
+  const Padded<T> keys(sequence.of(sequence.inputs.keys).row_range(0, seen));
+  const Padded<T> values(sequence.of(sequence.inputs.values).row_range(0, seen));
   const Bias<T> bias(sequence);
   for (Block block(sequence, first); block.first < first + count;
        block = {sequence, block.first + block.count}) {
@@ -305,38 +339,44 @@ void differentiate(const Scores<T>& scores, const Padded<T>& grads, bool is_silu
 
 template <class T>
 void backward(const Sequence& sequence, const View& grad_output, const AttentionOperands& results,
-              double* bias_sums) {
+              double* bias_sums, const View& pair_grads) {
   const Attention& attention = sequence.attention;
   const bool masks_late = attention.mask == AttentionMask::later_only;
   const int64_t length = sequence.length;
-  const Padded<T> keys(sequence.of(sequence.inputs.keys), 1, length);
-  const Padded<T> values(sequence.of(sequence.inputs.values), 1, length);
-  const Padded<T> grad_keys(length, keys.columns), grad_values(length, values.columns);
-  zero(grad_keys), zero(grad_values);
+  const Padded<T> keys(sequence.of(sequence.inputs.keys));
+  const Padded<T> values(sequence.of(sequence.inputs.values));
+  const View to_keys = sequence.of(results.keys), to_values = sequence.of(results.values);
+  const Padded<T> grad_keys(length, keys.columns, Padded<T>::memory_of(to_keys));
+  const Padded<T> grad_values(length, values.columns, Padded<T>::memory_of(to_values));
+  // Otherwise the first block reaches every key, and starts the sums.
+  const bool starts_at_zero = attention.mask == AttentionMask::causal || sequence.queries() == 0;
+  if (starts_at_zero) zero(grad_keys), zero(grad_values);
   const Bias<T> bias(sequence);
-  for (Block block(sequence, 0); block.first < length;
+  const auto one = [](int64_t) { return T(1); };
+  for (Block block(sequence, 0); block.first < sequence.queries();
        block = {sequence, block.first + block.count}) {
     const int64_t first = block.first, count = block.count, seen = block.keys;
     const Scores<T> weights(sequence, block, keys, bias);
     const Padded<T> grad(grad_output.row_range(first, count), attention.factor, weights.columns);
     const Padded<T> grad_scores(seen, count), grad_queries(count, keys.columns);
-    multiply(values.row_range(0, seen), grad.transposed(), grad_scores);
+    multiply_by_queries(values.row_range(0, seen), grad, block, grad_scores);
     if (masks_late) mask<T>(grad_scores, block, attention.mask, 0);
     differentiate(weights, grad_scores, attention.is_silu);
     if (masks_late) mask<T>(weights, block, attention.mask, 0);
     bias.add_gradients(grad_scores, block, weights.buckets.data(), bias_sums);
+    if (attention.pools) grad_scores.copy_to(pair_grads.column_range(first, count), one);
 
+    const Update adding = {1, starts_at_zero || first > 0};
     const View changes = grad_scores.column_range(0, count);
     multiply(weights.column_range(0, count), grad.row_range(0, count),
-             grad_values.row_range(0, seen), {1, true});
-    multiply(changes, weights.queries.row_range(0, count), grad_keys.row_range(0, seen), {1, true});
+             grad_values.row_range(0, seen), adding);
+    multiply(changes, weights.queries.row_range(0, count), grad_keys.row_range(0, seen), adding);
     multiply(changes.transposed(), keys.row_range(0, seen), grad_queries);
-    grad_queries.copy_to(sequence.of(results.queries).row_range(first, count),
+    grad_queries.copy_to(sequence.by_query(results.queries).row_range(first, count),
                          [&](int64_t) { return T(attention.scale); });
   }
-  const auto one = [](int64_t) { return T(1); };
-  grad_keys.copy_to(sequence.of(results.keys), one);
-  grad_values.copy_to(sequence.of(results.values), one);
+  if (grad_keys.data != to_keys.data) grad_keys.copy_to(to_keys, one);
+  if (grad_values.data != to_values.data) grad_values.copy_to(to_values, one);
 }
 
 }  // namespace
@@ -347,9 +387,10 @@ void attend_sequence(const Sequence& sequence, int64_t first, int64_t count, Vie
 }
 
 void attend_sequence_backward(const Sequence& sequence, View grad_output,
-                              const AttentionOperands& grads, double* bias_sums) {
+                              const AttentionOperands& grads, double* bias_sums, View pair_grads) {
   (grad_output.type == NumberType::fp64 ? backward<double> : backward<float>)(sequence, grad_output,
-                                                                              grads, bias_sums);
+                                                                              grads, bias_sums,
+                                                                              pair_grads);
 }
 
 }  // namespace fbgemm_cpu::FBGEMM_ISA

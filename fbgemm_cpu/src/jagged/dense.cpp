@@ -4,6 +4,8 @@
 #include <cmath>
 #include <cstring>
 
+#include "fbgemm_cpu/strided.h"
+
 namespace fbgemm_cpu {
 namespace {
 
@@ -30,11 +32,11 @@ using Kernel = void (*)(const View&, const View&, const View&, Update);
 void multiply_blocks(Kernel kernel, const View& a, const View& b, const View& c, Update update) {
   for (int64_t row = 0; row < c.rows; row += kBlockRows) {
     const int64_t rows = std::min(kBlockRows, c.rows - row);
-    const Widened sums(c.row_range(row, rows));
+    const Staged sums(c.row_range(row, rows));
     if (update.accumulate) sums.load();
     for (int64_t k = 0; k < a.columns; k += kBlockDepth) {
       const int64_t depth = std::min(kBlockDepth, a.columns - k);
-      const Widened left(a.row_range(row, rows).column_range(k, depth)),
+      const Staged left(a.row_range(row, rows).column_range(k, depth)),
           right(b.row_range(k, depth));
       kernel(left.load(), right.load(), sums, k > 0 ? Update{update.scale, true} : update);
     }
@@ -44,13 +46,24 @@ void multiply_blocks(Kernel kernel, const View& a, const View& b, const View& c,
 
 }  // namespace
 
-void Widened::convert(View from, View to) const {
-  if (!is_row_major()) from = from.transposed(), to = to.transposed();
+void copy_block(View from, View to) {
+  if (from.rows == 0 || from.columns == 0) return;
+  if (from.column_stride != 1 || to.column_stride != 1)
+    from = from.transposed(), to = to.transposed();
+  const int64_t size = size_of(from.type);
+  if (from.strided) {
+    if (from.type != to.type) return copy_block(Staged(from, true).load(), to);
+    return from.strided->gather(from.data, from.rows, from.row_stride * size, from.columns * size,
+                                to.data, to.row_stride * size);
+  }
   if (from.row_stride == from.columns && to.row_stride == to.columns) {
     from.columns *= from.rows;
     from.rows = 1;
   }
-  FBGEMM_DISPATCH(convert_floats)(from, to);
+  if (from.type != to.type) return FBGEMM_DISPATCH(convert_floats)(from, to);
+  for (int64_t row = 0; row < from.rows; ++row) {
+    std::memcpy(to.row_range(row, 1).data, from.row_range(row, 1).data, from.columns * size);
+  }
 }
 
 void zero(View block) {
@@ -82,7 +95,7 @@ void multiply(View a, View b, View c, Update update) {
 void softmax_columns(View values, View output) {
   if (values.rows == 0) return;
   if (values.type != NumberType::fp64) {
-    const Widened in(values), out(output);
+    const Staged in(values), out(output);
     FBGEMM_DISPATCH(softmax_floats)(in.load(), static_cast<float*>(out.data));
     return out.store();
   }
@@ -99,7 +112,7 @@ void softmax_columns(View values, View output) {
 void softmax_columns_backward(View grad_output, View output, View grad) {
   if (output.rows == 0) return;
   if (output.type != NumberType::fp64) {
-    const Widened in(grad_output), weights(output), out(grad);
+    const Staged in(grad_output), weights(output), out(grad);
     FBGEMM_DISPATCH(softmax_floats_backward)
     (in.load(), static_cast<float*>(weights.load().data), static_cast<float*>(out.data));
     return out.store();

@@ -28,31 +28,32 @@ void softmax_columns_backward(View grad_output, View output, View grad);
 // Zeroes a row-major block.
 void zero(View block);
 
-// The block itself, or for FP16 and BF16 an FP32 stand-in, which load() fills and store() returns.
-class Widened : public View {
+// Between blocks of one shape and orientation. They have one type, or else one of them is FP32.
+void copy_block(View from, View to);
+
+// The block itself, or a dense stand-in, which load() fills and store() returns. A strided block
+// needs one, and so do FP16 and BF16, which get FP32, unless the type is to be kept.
+class Staged : public View {
  public:
-  explicit Widened(View block) : View(block), original_(block) {
-    if (size_of(type) != 2) return;
-    data = scratch_.emplace(rows * columns).data();
-    type = NumberType::fp32;
-    (is_row_major() ? row_stride : column_stride) = is_row_major() ? columns : rows;
+  explicit Staged(View block, bool keeps_type = false) : View(block), original_(block) {
+    if (size_of(type) == 2 && !keeps_type) type = NumberType::fp32;
+    if (type == block.type && !strided) return;
+    data = scratch_.emplace(rows * columns * size_of(type)).data(), strided = nullptr;
+    column_stride == 1 ? row_stride = columns : column_stride = rows;
   }
 
   const View& load() const {
-    if (scratch_) convert(original_, *this);
+    if (scratch_) copy_block(original_, *this);
     return *this;
   }
 
   void store() const {
-    if (scratch_) convert(*this, original_);
+    if (scratch_) copy_block(*this, original_);
   }
 
  private:
-  bool is_row_major() const { return original_.column_stride == 1; }
-  void convert(View from, View to) const;
-
   View original_;
-  std::optional<Scratch<float>> scratch_;
+  std::optional<Scratch<char>> scratch_;
 };
 
 // The FP32 loops.

@@ -22,7 +22,9 @@ auto loop_for(NumberType type) {
 
 // Calls body(input, count, output) on runs of elements, for a contiguous `to`.
 template <class Body>
-void for_each_run(const View& from, const View& to, Body body) {
+void for_each_run(const View& given, const View& to, Body body) {
+  const Staged from(given, true);
+  from.load();
   if (from.row_stride == from.columns) return body(from.data, from.rows * from.columns, to.data);
   for (int64_t i = 0; i < from.rows; ++i) {
     body(from.row_range(i, 1).data, from.columns, to.row_range(i, 1).data);
@@ -56,7 +58,7 @@ void add_ranges(View values, Integers starts, Integers lengths, View output) {
   const int64_t step = divide_up(output.rows, parts);
   parallel_tasks(divide_up(output.rows, step), threads, [&](int64_t part) {
     const int64_t begin = part * step, end = std::min(output.rows, begin + step);
-    const Widened sums(output.row_range(begin, end - begin));
+    const Staged sums(output.row_range(begin, end - begin));
     zero(sums);
     for (int64_t i = 0; i < starts.size; ++i) {
       const int64_t start = starts[i], first = std::max(start, begin);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "fbgemm_cpu/strided.h"
 #include "simd/copy.h"
 #include "simd/vector.h"
 
@@ -86,23 +87,19 @@ struct Streamed {
   }
 };
 
-// Copies pieces of at least `Chunk` bytes in whole chunks, the last overlapping the one before it.
+// Copies items of at least `Chunk` bytes in whole chunks, the last overlapping the one before it.
 template <int Chunk>
-void copy_apart(char* to, const char* from, int64_t count, const SpacedItems source) {
-  const int64_t bytes = source.item_bytes / source.pieces;
-  for (; count > 0; --count, from += source.stride) {
+void copy_apart(char* to, const char* from, int64_t count, int64_t bytes, int64_t stride) {
+  for (; count > 0; --count, from += stride, to += bytes) {
     if (Chunk == kLineBytes) {
       for (int64_t at = 0; at < std::min(bytes, kPrefetchBytes); at += Chunk)
-        __builtin_prefetch(from + 8 * source.stride + at);
+        __builtin_prefetch(from + 8 * stride + at);
     }
-    const char* piece = from;
-    for (int64_t i = 0; i < source.pieces; ++i, piece += source.piece_stride, to += bytes) {
-      copy_in_chunks<Chunk>(to, piece, bytes);
-    }
+    copy_in_chunks<Chunk>(to, from, bytes);
   }
 }
 
-constexpr decltype(&copy_apart<1>) kByPiece[] = {
+constexpr decltype(&copy_apart<1>) kByItem[] = {
     copy_apart<1>,  copy_apart<2>,  copy_apart<4>,         copy_apart<8>,
     copy_apart<16>, copy_apart<32>, copy_apart<kLineBytes>};
 
@@ -122,9 +119,11 @@ void place_with(std::span<const Placement> placements, SpacedItems source, uint6
     if (source.are_joined()) [[likely]] {
       Writer::copy(out + first * bytes, in + start, (stop - first) * bytes,
                    std::min((end - first) * bytes, source.extent - start));
+    } else if (source.strided) {
+      source.strided->gather(in + start, stop - first, bytes, bytes, out + first * bytes, bytes);
     } else {
-      const uint64_t piece = std::min(bytes / source.pieces, kLineBytes);
-      kByPiece[std::bit_width(piece) - 1](out + first * bytes, in + start, stop - first, source);
+      kByItem[std::bit_width<uint64_t>(std::min(bytes, kLineBytes)) - 1](
+          out + first * bytes, in + start, stop - first, bytes, source.stride);
     }
     begin = stop;
   }

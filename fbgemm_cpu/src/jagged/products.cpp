@@ -1,5 +1,3 @@
-#include <cstring>
-
 #include "jagged/ranges.h"
 #include "jagged/segments.h"
 
@@ -24,19 +22,29 @@ void multiply_all(int64_t count, ProductOf product_of) {
   });
 }
 
-// Short segments of single numbers cost less than setting up a product for each.
+float* floats_of(const View& view) { return static_cast<float*>(view.data); }
+
+// Short segments of single numbers cost less than setting up a product for each. Calls
+// body(segment, its part of x, its part of y, length).
 template <class Body>
 bool for_each_short_column(const Segments& segments, const View& x, const View& y, Body body) {
-  constexpr int64_t kShort = 64;
+  constexpr int64_t kShort = 64, kTogether = 256;
   if (x.type != NumberType::fp32 || x.columns != 1 || y.columns != 1) return false;
   if (x.row_stride != 1 || y.row_stride != 1 || x.rows > kShort * segments.count()) return false;
-  parallel_ranges(segments.count(), kShort, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) body(i, segments.start(i), segments.length(i));
+  parallel_ranges(segments.count(), kShort, [&](int64_t i, int64_t end) {
+    while (i < end) {
+      const int64_t stop = std::min(end, i + kTogether), first = segments.start(i);
+      const int64_t rows = segments.start(stop) - first;
+      const Staged left(x.row_range(first, rows)), right(y.row_range(first, rows));
+      float *a = floats_of(left.load()), *b = floats_of(right.load());
+      for (; i < stop; ++i) {
+        const int64_t at = segments.start(i) - first;
+        body(i, a + at, b + at, segments.length(i));
+      }
+    }
   });
   return true;
 }
-
-float* floats_of(const View& view) { return static_cast<float*>(view.data); }
 
 // Matrices that lie one after another, with the rows and columns of two lists of segments.
 class PackedMatrices {
@@ -53,8 +61,7 @@ class PackedMatrices {
 
   int64_t size() const { return starts_[rows_.count()]; }
   View uncut(const View& flat, int64_t i) const {
-    const View first = {flat.data, flat.type, rows_.uncut_length(i), columns_.uncut_length(i)};
-    return first.shifted(starts_[i]);
+    return flat.matrix_at(starts_[i], rows_.uncut_length(i), columns_.uncut_length(i));
   }
   View cut(const View& flat, int64_t i) const {
     return uncut(flat, i).row_range(0, rows_.length(i)).column_range(0, columns_.length(i));
@@ -92,12 +99,12 @@ void jagged_dense_product(View x, NamedIntegers offsets, int64_t limit, View y, 
   const Segments segments(offsets, limit, x.rows, "x_values");
   segments.zero_the_rest(output);
   const int64_t step = y_step.value_or(y.rows * y.columns);
-  const auto scale = [step, in = floats_of(x), by = floats_of(y), out = floats_of(output)](
-                         int64_t i, int64_t start, int64_t length) {
+  const auto scale = [step, by = floats_of(y)](int64_t i, const float* in, float* out,
+                                               int64_t length) {
     const float factor = by[i * step];
-    for (int64_t at = start; at < start + length; ++at) out[at] = in[at] * factor;
+    for (int64_t at = 0; at < length; ++at) out[at] = in[at] * factor;
   };
-  if (for_each_short_column(segments, x, y, scale)) return;
+  if (!y.strided && for_each_short_column(segments, x, output, scale)) return;
   multiply_all(segments.count(), [&](int64_t i) {
     return Product{segments.of(x, i), y.shifted(i * step), segments.of(output, i)};
   });
@@ -115,22 +122,22 @@ void grouped_linear(View x, int64_t x_step, View y, int64_t y_step, View bias, V
     for (const int64_t end = first + rows; first < end; first += kRows) {
       const int64_t count = std::min(kRows, end - first);
       const View sums = output.row_range(first, count).column_range(i * y.columns, y.columns);
-      const void* own = bias.row_range(i, 1).data;
-      for (int64_t row = 0; !tiles_add_bias && row < count; ++row) {
-        std::memcpy(sums.row_range(row, 1).data, own, y.columns * size_of(y.type));
-      }
+      const Staged own(bias.row_range(i, 1), true);
+      View shifts = own.load();
+      shifts.rows = count, shifts.row_stride = 0;
+      if (!tiles_add_bias) copy_block(shifts, sums);
       multiply(x.shifted(i * x_step).row_range(first, count), y.shifted(i * y_step), sums,
-               {1, true, tiles_add_bias ? static_cast<const float*>(own) : nullptr});
+               {1, true, tiles_add_bias ? floats_of(shifts) : nullptr});
     }
   });
 }
 
 void jagged_jagged_product(View x, View y, NamedIntegers offsets, int64_t limit, View output) {
   const Segments segments(offsets, limit, x.rows, "x_values");
-  const auto dot = [a = floats_of(x), b = floats_of(y), out = floats_of(output)](
-                       int64_t i, int64_t start, int64_t length) {
+  const auto dot = [out = floats_of(output)](int64_t i, const float* a, const float* b,
+                                             int64_t length) {
     double sum = 0;
-    for (int64_t at = start; at < start + length; ++at) sum += a[at] * b[at];
+    for (int64_t at = 0; at < length; ++at) sum += a[at] * b[at];
     out[i] = sum;
   };
   if (for_each_short_column(segments, x, y, dot)) return;

@@ -1,5 +1,3 @@
-#include <cstring>
-
 #include "jagged/ranges.h"
 #include "jagged/segments.h"
 
@@ -53,8 +51,7 @@ void for_each_square(int64_t size, Squares squares, bool down_columns, Body body
     for (int64_t j = first; j < first + count; j += step) {
       body([&](const View& flat) {
         if (!down_columns) return flat.row_range(starts[i] + j * side, side);
-        const View square = View{flat.data, flat.type, side, side}.shifted(starts[i]);
-        return square.column_range(j, std::min(step, side - j));
+        return flat.matrix_at(starts[i], side, side).column_range(j, std::min(step, side - j));
       });
     }
   });
@@ -62,11 +59,8 @@ void for_each_square(int64_t size, Squares squares, bool down_columns, Body body
 
 // The kernels take one stride, so a block that has another is first copied to its result's place.
 View beside(const View& block, const View& result) {
-  if (block.row_stride == result.row_stride) return block;
-  for (int64_t i = 0; i < block.rows; ++i) {
-    std::memcpy(result.row_range(i, 1).data, block.row_range(i, 1).data,
-                block.columns * size_of(block.type));
-  }
+  if (block.row_stride == result.row_stride && !block.strided) return block;
+  copy_block(block, result);
   return result;
 }
 
@@ -86,14 +80,15 @@ void jagged_softmax_backward(View grad_output, View output, NamedIntegers offset
 }
 
 void square_softmax(View values, Squares squares, bool down_columns, View output) {
-  for_each_square(values.rows, squares, down_columns,
-                  [&](auto part) { softmax_columns(part(values), part(output)); });
+  for_each_square(values.rows, squares, down_columns, [&](auto part) {
+    softmax_columns(beside(part(values), part(output)), part(output));
+  });
 }
 
 void square_softmax_backward(View grad_output, View output, Squares squares, bool down_columns,
                              View grad) {
   for_each_square(output.rows, squares, down_columns, [&](auto part) {
-    softmax_columns_backward(part(grad_output), part(output), part(grad));
+    softmax_columns_backward(beside(part(grad_output), part(grad)), part(output), part(grad));
   });
 }
 

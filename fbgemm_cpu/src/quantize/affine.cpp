@@ -82,17 +82,20 @@ void transform(const ConstMatrix& input, const QuantizationGrid& input_grid, con
   const int64_t chunk_bytes = 4 * std::min(input.columns, kChunk);
   parallel_ranges(input.rows * chunks, chunk_bytes, [&](int64_t first, int64_t last) {
     alignas(64) float buffer[kChunk];
+    MatrixReader reader(input, kChunk);
     for (int64_t chunk = first; chunk < last; ++chunk) {
       const int64_t row = chunk / chunks, begin = chunk % chunks * kChunk;
       const int64_t end = std::min(input.columns, begin + kChunk);
       const bool in_place = output.type == ElementType::fp32;
       float* decoded = in_place ? static_cast<float*>(output.at(row, begin)) : buffer;
       const float* values = decoded;
+      const auto* given = static_cast<const char*>(reader.at(row, begin, end - begin));
       if (input.type == ElementType::fp32 && !in_place) {
-        values = static_cast<const float*>(input.at(row, begin));
+        values = reinterpret_cast<const float*>(given);
       } else {
         from.for_each_run(row, begin, end, [&](int64_t at, int64_t count, RunParameters run) {
-          decode(input.at(row, at), input.type, count, run, decoded + (at - begin));
+          decode(given + (at - begin) * size_of(input.type), input.type, count, run,
+                 decoded + (at - begin));
         });
       }
       if (in_place) continue;
@@ -183,6 +186,7 @@ void choose_quantization(ConstMatrix values, const CodeOptions& codes, int64_t g
       std::ssize(scales), 4 * values.rows * values.columns / (scales.size() | 1),
       [&](int64_t first, int64_t last) {
         alignas(64) float buffer[kChunk];
+        MatrixReader reader(values, kChunk);
         std::vector<ValueRange> ranges;
         for (int64_t entry = first; entry < last; entry += std::ssize(ranges)) {
           const int64_t group = entry % tiling.groups, size = tiling.group_size;
@@ -192,7 +196,7 @@ void choose_quantization(ConstMatrix values, const CodeOptions& codes, int64_t g
           for (int64_t row = entry / tiling.groups; row < values.rows; row += tiling.grid_rows) {
             for (int64_t at = begin; at < end; at += kChunk) {
               const int64_t count = std::min(kChunk, end - at);
-              const float* x = as_floats(values.at(row, at), values.type, count, buffer);
+              const float* x = as_floats(reader.at(row, at, count), values.type, count, buffer);
               ValueRange* range = &ranges[(at - begin) / size];
               for (int64_t i = 0, left = size - at % size; i < count; i += left, left = size) {
                 left = std::min(left, count - i);

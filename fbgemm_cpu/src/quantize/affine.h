@@ -7,6 +7,7 @@
 
 #include "fbgemm_cpu/affine.h"
 #include "runtime/dispatch.h"
+#include "runtime/row_reader.h"
 
 namespace fbgemm_cpu {
 
@@ -70,5 +71,38 @@ inline const float* as_floats(const void* from, ElementType type, int64_t count,
   FBGEMM_DISPATCH(decode_run)(from, type, count, {}, buffer);
   return buffer;
 }
+
+// Gives runs of a matrix's rows, of up to `longest` elements, each valid until the next.
+class MatrixReader {
+ public:
+  MatrixReader(const ConstMatrix& all, int64_t longest)
+      : size_(size_of(all.type)),
+        reader_(all.data, all.strided, all.rows, all.stride * size_, all.columns * size_,
+                longest * size_) {}
+
+  const void* at(int64_t row, int64_t column, int64_t count) {
+    return reader_.at(row, column * size_, count * size_);
+  }
+
+ private:
+  int64_t size_;
+  RowReader reader_;
+};
+
+// A block of a matrix where it lies, or else gathered.
+class DenseBlock : public ConstMatrix {
+ public:
+  DenseBlock(const ConstMatrix& all, int64_t row, int64_t height, int64_t column, int64_t width)
+      : ConstMatrix(all.at(row, column), all.type, height, width, all.stride) {
+    if (!all.strided) return;
+    const int64_t size = size_of(type);
+    char* to = copy_.emplace(height * width * size).data();
+    all.strided->gather(data, height, stride * size, width * size, to, width * size);
+    data = to, stride = width;
+  }
+
+ private:
+  std::optional<Scratch<char>> copy_;
+};
 
 }  // namespace fbgemm_cpu

@@ -21,8 +21,10 @@ template <class Body>
 void for_each_row(const ConstMatrix& values, int64_t rows, const Body& body) {
   parallel_ranges(rows, 4 * values.columns, [&](int64_t begin, int64_t end) {
     const Scratch<float> buffer(values.type == ElementType::fp32 ? 0 : values.columns);
+    MatrixReader reader(values, values.columns);
     for (int64_t row = begin; row < end; ++row) {
-      body(row, as_floats(values.at(row), values.type, values.columns, buffer.data()));
+      body(row, as_floats(reader.at(row, 0, values.columns), values.type, values.columns,
+                          buffer.data()));
     }
   });
 }

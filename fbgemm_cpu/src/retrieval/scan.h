@@ -57,6 +57,7 @@ struct Selection {
 
 struct RowScan {
   const uint8_t* weights;
+  const StridedArray* strided;
   const Feature& table;
   int64_t first_row, rows;
   const float* queries;

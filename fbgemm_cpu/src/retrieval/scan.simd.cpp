@@ -3,6 +3,7 @@
 
 #include "embedding/tile.h"
 #include "jagged/dense.h"
+#include "quantize/affine.h"
 
 namespace fbgemm_cpu::FBGEMM_ISA {
 namespace {
@@ -12,6 +13,13 @@ constexpr int64_t kManyQueries = 4;
 // The queries of one product. Its scores and their rows take about half of the L1 cache.
 constexpr int64_t kPanelQueries = 64, kBlockBytes = 8 << 10;
 
+// The bytes of some of a scan's rows.
+DenseBlock block_of(const RowScan& scan, int64_t first, int64_t count) {
+  ConstMatrix all(scan.weights + scan.table.offset, scan.table.rows, scan.table.stride);
+  all.strided = scan.strided;
+  return {all, scan.first_row + first, count, 0, all.columns};
+}
+
 // Calls body(bags, first) on blocks of rows. `bags` has each row as a bag of its own.
 template <class Body>
 FBGEMM_INLINE void for_each_block(const RowScan& scan, int64_t height, Body body) {
@@ -20,10 +28,11 @@ FBGEMM_INLINE void for_each_block(const RowScan& scan, int64_t height, Body body
   for (int64_t i = 0; i <= height; ++i) bounds[i] = i;
   const uint64_t stride = scan.table.stride;
   for (int64_t first = 0; first < scan.rows; first += height) {
-    // The spare entries may lie past the table, since they are only prefetched.
-    uintptr_t row = uintptr_t(scan.weights) + scan.table.offset + (scan.first_row + first) * stride;
-    for (int64_t i = 0; i < height + kLookahead; ++i, row += stride) rows[i] = RowPointer(row);
     const int64_t count = std::min(height, scan.rows - first);
+    const DenseBlock block = block_of(scan, first, count);
+    // The spare entries may lie past the table, since they are only prefetched.
+    uintptr_t row = uintptr_t(block.data);
+    for (int64_t i = 0; i < height + kLookahead; ++i, row += stride) rows[i] = RowPointer(row);
     body(BagList{&scan.table, rows.data(), nullptr, bounds.data(), count, false}, first);
   }
 }
@@ -59,9 +68,9 @@ void scan_for_few(const RowScan& scan) {
   std::fill_n(thresholds, kManyQueries, NAN);
   for (int64_t first = 0; first < scan.rows; first += height) {
     const int64_t count = std::min(height, scan.rows - first);
-    const RowPointer rows = scan.weights + table.offset + (scan.first_row + first) * table.stride;
+    const DenseBlock block = block_of(scan, first, count);
     for (size_t q = 0; q < scan.selections.size(); ++q) {
-      score(table, rows, count, scan.queries + q * table.dim, scores.data());
+      score(table, RowPointer(block.data), count, scan.queries + q * table.dim, scores.data());
       float& threshold = thresholds[q];
       for_each_vector(count, [&](int64_t start, auto lanes) {
         if (!any(passes(load(&scores[start], lanes), splat(threshold)))) return;

@@ -3,6 +3,7 @@
 #include "embedding/table_lock.h"
 #include "fbgemm_cpu/retrieval.h"
 #include "jagged/placement.h"
+#include "quantize/affine.h"
 #include "retrieval/scan.h"
 #include "rowmap/index.h"
 #include "runtime/parallel.h"
@@ -50,11 +51,14 @@ class Searcher {
         selections[at] = {&candidates[at * room], k, 0, excluded, headers_};
       }
     }
+    ConstMatrix all(search_.queries, search_.count, table_.dim);
+    all.strided = search_.strided_queries;
+    const DenseBlock queries(all, first, count, 0, table_.dim);
     parallel_tasks(parts, threads, [&](int64_t part) {
       const int64_t start = part * height;
       FBGEMM_DISPATCH(scan_rows)
-      ({weights_, table_, start, std::min(height, table_.rows - start),
-        search_.queries + first * table_.dim, std::span(&selections[part * count], count)},
+      ({weights_, search_.strided_rows, table_, start, std::min(height, table_.rows - start),
+        static_cast<const float*>(queries.data), std::span(&selections[part * count], count)},
        count == search_.count);
     });
     parallel_tasks(count, parts > 1 ? threads : 1, [&](int64_t q) {

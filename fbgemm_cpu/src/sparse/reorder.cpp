@@ -2,6 +2,7 @@
 
 #include "fbgemm_cpu/batching.h"
 #include "fbgemm_cpu/error.h"
+#include "fbgemm_cpu/strided.h"
 #include "runtime/parallel.h"
 #include "sparse/segments.h"
 
@@ -89,7 +90,8 @@ void reorder_items(RequestLayout layout, Items input, const Allocate<>& output) 
 }
 
 void reorder_segments(RequestLayout layout, Integers input_offsets, Integers output_offsets,
-                      std::span<const Items> inputs, const Allocate<>& output) {
+                      std::span<const Items> inputs, const Allocate<>& output,
+                      const StridedArray* strided) {
   const int64_t per_feature = layout.checked_inputs(), requests = layout.batch_offsets.size - 1;
   require(input_offsets.size > 0 && output_offsets.size > 0, "offsets must not be empty");
   require_rising(input_offsets, "offsets");
@@ -132,7 +134,14 @@ void reorder_segments(RequestLayout layout, Integers input_offsets, Integers out
     require_offset(span.output + span.outputs);
   });
   void* out = output(size);
-  copy(pieces.data(), features * requests, size * bytes, out);
+  if (!strided) return copy(pieces.data(), features * requests, size * bytes, out);
+  const int64_t count = features * requests;
+  parallel_ranges(count, size * bytes / (count + 1) + 64, [&](int64_t begin, int64_t end) {
+    for (const Piece& piece : std::span(&pieces[begin], end - begin)) {
+      strided->gather(piece.from, piece.bytes / bytes, bytes, bytes,
+                      static_cast<char*>(out) + piece.to, bytes);
+    }
+  });
 }
 
 }  // namespace fbgemm_cpu

@@ -108,18 +108,10 @@ Values stacked_backward(int64_t batch, int64_t dim, int64_t rows, const Tensors&
 
 Values dense_attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& bias,
                        const Tensor& offsets, int64_t longest) {
-  const ScalarType dtype = c10::promoteTypes(v.scalar_type(), at::kFloat);
-  require_dtype(q, "q_weights", {at::kFloat, at::kHalf, at::kBFloat16, at::kDouble});
-  require_dtype(k, "k_weights", {q.scalar_type()});
-  require_dtype(v, "v_weights", {q.scalar_type()});
-  const Tensor scores =
-      call_for_tensor("jagged_dense_bmm_forward", {q.to(dtype), offsets, k.to(dtype), longest});
   require_dims(bias, "attn_bias", 3);
-  require_size(bias.size(2), "attn_bias.size(2)", k.size(2), "k_weights.size(2)");
-  scores.add_(call_for_tensor("dense_to_jagged_forward", {bias, Tensors{offsets}, q.size(0)}));
-  const Tensor weights = call_for_tensor("jagged_softmax_forward", {scores, offsets, longest});
-  return {call_for_tensor("jagged_jagged_bmm", {weights, v.to(dtype), offsets, longest})
-              .to(v.scalar_type())};
+  const IValue none;
+  return call("_attend", {k.mT(), q.unsqueeze(1), v.unsqueeze(1), bias, none, offsets, none, none,
+                          none, longest, 0, false, 1.0, 1.0, true});
 }
 
 // The operands are [N, H, D].

@@ -1,5 +1,6 @@
 // Number formats whose work is a cast, or is done by another operator's kernel.
 #include <ATen/ops/empty_like.h>
+#include <c10/util/accumulate.h>
 
 #include <bit>
 #include <cmath>
@@ -109,7 +110,8 @@ Values quantize_fp8_per_row(const Tensor& input, const OptionalTensor&, const Op
 
 Values quantize_fp8_per_tensor(const Tensor& input, const OptionalTensor& used,
                                const OptionalTensor& bound, bool is_stochastic) {
-  const int64_t all = input.dim() < 2 ? 1 : input.flatten(0, -2).size(0);
+  const int64_t all =
+      input.dim() < 2 ? 1 : c10::multiply_integers(input.sizes().slice(0, input.dim() - 1));
   const int64_t rows = used ? only_number(*used, "bs", {at::kInt, at::kLong}).item().toLong() : all;
   require(0 <= rows && rows <= all, "bs must be in [0, ", all, "], not ", rows);
   return quantize_fp8(input, rows, bound, at::kFloat8_e4m3fn, is_stochastic);

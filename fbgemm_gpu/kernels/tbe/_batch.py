@@ -186,9 +186,11 @@ class Batch:
                 f"gradient has shape {list(gradient.shape)}, but the output has shape "
                 f"{list(self.output_shape)}"
             )
-        # Columns cut from a wider matrix are read where they are.
+        # Rows that lie apart, or repeat one, are read where they are.
         stride, step = gradient.stride()
-        if step != 1:
+        if step != 1 and stride == 0:
+            gradient = gradient[:1].contiguous()
+        elif step != 1:
             gradient, stride = gradient.contiguous(), gradient.shape[1]
         return self.lookups(stride), gradient, gcd(self.align, stride)
 

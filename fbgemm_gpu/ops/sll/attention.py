@@ -6,15 +6,7 @@ from torch import Tensor
 from fbgemm_gpu.ops._checks import require_dims
 from fbgemm_gpu.ops._registry import autocast_as, composite
 from fbgemm_gpu.ops.attention import Mask
-from fbgemm_gpu.ops.jagged._common import (
-    delegate,
-    require_not_negative,
-    require_reals,
-    require_shape,
-    require_size,
-    segment_count,
-    widened,
-)
+from fbgemm_gpu.ops.jagged._common import delegate, require_shape
 
 ops = torch.ops.fbgemm
 
@@ -108,19 +100,12 @@ def dense_attention(
     >>> ops.sll_jagged_dense_flash_attention(q, k, v, bias, torch.tensor([0, 2]), 2)
     tensor([[[6.]]])
     """
-    require_reals(q_weights=q_weights, k_weights=k_weights, v_weights=v_weights)
     require_dims(q_weights, "q_weights", 2)
     require_dims(k_weights, "k_weights", 3)
     require_dims(v_weights, "v_weights", 2)
     require_dims(attn_bias, "attn_bias", 3)
-    segments, (rows, columns) = segment_count(offsets), q_weights.shape
-    require_shape(k_weights, "k_weights", segments, columns, k_weights.shape[2])
-    require_shape(attn_bias, "attn_bias", segments, attn_bias.shape[1], k_weights.shape[2])
-    require_size(v_weights.shape[0], "v_weights.size(0)", rows, "q_weights.size(0)")
-    require_not_negative(max_seq_len, "max_seq_len")
-    q, k, v = map(widened, (q_weights, k_weights, v_weights))
-    names = {"x_values": "q_weights", "x_offsets": "offsets"}
-    scores = delegate(ops.jagged_dense_bmm_forward.default, q, offsets, k, max_seq_len, **names)
-    scores += ops.dense_to_jagged_forward(attn_bias, [offsets], rows)
-    weights = ops.jagged_softmax_forward(scores, offsets, max_seq_len)
-    return ops.jagged_jagged_bmm(weights, v, offsets, max_seq_len).to(v_weights.dtype)
+    # The softmax runs along q_weights, so those are the keys.
+    operands = k_weights.mT, q_weights[:, None], v_weights[:, None], attn_bias, None
+    options = max_seq_len, int(Mask.NONE), False, 1.0, 1.0, allow_tf32
+    names = {"q": "k_weights.mT", "k": "q_weights", "v": "v_weights", "position_bias": "attn_bias"}
+    return delegate(ops._attend.default, *operands, offsets, None, None, None, *options, **names)
