@@ -11,6 +11,7 @@ from torch import Tensor
 from fbgemm_gpu._core.errors import ensure
 from fbgemm_gpu._core.locks import ForkSafeLock
 from fbgemm_gpu._core.rows import Batch, Result, Rows, RowSource
+from fbgemm_gpu._core.tables import state_of
 from fbgemm_gpu._storage.keyed import KeyedSource, stacked_spans
 from fbgemm_gpu._storage.rowmap import RowMap, empty_map
 from fbgemm_gpu._storage.stacking import Stacking
@@ -99,7 +100,7 @@ class FixedTables:
     def _state(self) -> object:
         weights, learner = self._module._own_weights(), self._module._step.learner
         updates = learner.count_updates() if hasattr(learner, "count_updates") else 0
-        return weights.data_ptr(), weights._version, updates
+        return state_of(weights), updates
 
     def catch_up(self) -> None:
         module = self._module

@@ -15,7 +15,7 @@ from fbgemm_gpu import kernels
 from fbgemm_gpu._core.errors import ensure
 from fbgemm_gpu._core.locks import ForkSafeLock
 from fbgemm_gpu._core.rows import Batch, InPlace, Result, Rows
-from fbgemm_gpu._core.tables import Tables
+from fbgemm_gpu._core.tables import Tables, state_of
 from fbgemm_gpu._storage.stacking import Stacking
 from fbgemm_gpu.kernels._memory import follow_last_stream, is_capturing, upload
 from fbgemm_gpu.ops import _gpu_runtime as gpu
@@ -85,7 +85,7 @@ class RowCache:
         self._lock = ForkSafeLock()
         # The weights that the lines are copies of. It is None while they change, so that an
         # interrupt or a fork leaves a cache that is dropped, and never a wrong one.
-        self._copied: tuple[int, int] | None = None
+        self._copied: object = None
 
     def _sets_for(self, weights: Tensor) -> int:
         ways = self.options["ways"]
@@ -111,8 +111,7 @@ class RowCache:
         """Runs `change` on lines that are current, and which it must leave so."""
         with self._lock:
             weights = self.source.rows().weights
-            # The version moves when the tables are written through a view.
-            now = weights.data_ptr(), -1 if weights.is_inference() else weights._version
+            now = state_of(weights)
             was, self._copied = self._copied, None
             if self._on_gpu:  # another stream may still be reading the lines, or filling them
                 follow_last_stream(self.state, weights.device)

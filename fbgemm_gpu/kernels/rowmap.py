@@ -34,7 +34,9 @@ def _hashed(tables: tl.tensor, ids: tl.tensor, count: tl.tensor) -> tuple[tl.ten
     bits = ids.to(tl.uint64)
     bits = (bits ^ (bits >> 32)) * 0x9E3779B97F4A7C15
     bits = (bits ^ (bits >> 32)) * 0xD6E8FEB86659FD93
-    homes = ((bits + tables.to(tl.uint64) * 0x9E3779B97F4A7C15) >> 32).to(tl.int64) * count >> 32
+    homes = (
+        (bits >> 32).to(tl.int64) + tables.to(tl.int64) * 0x9E3779B9 & 0xFFFFFFFF
+    ) * count >> 32
     tags = tl.maximum(((bits >> 24) & 255).to(tl.int32), 1) + (tables & 127).to(tl.int32)
     return homes, (tags - 1) % 255 + 1
 

@@ -21,14 +21,21 @@ struct Bucket {
   static constexpr int kWays = 12;
   static constexpr int kMostRows = 9;  // on average: past this, too many overflow
 
+  static constexpr uint32_t kEachByte = 0x01010101;
+
   // A bit for each way that has this tag.
   [[gnu::always_inline]] uint32_t ways_with(uint8_t tag) const {
+    return ways_like(tag * kEachByte);
+  }
+
+  // The same for a tag that is in all four bytes.
+  [[gnu::always_inline]] uint32_t ways_like(uint32_t tag) const {
 #ifdef __SSE2__
     const __m128i all = _mm_loadu_si128(reinterpret_cast<const __m128i*>(this));
-    return _mm_movemask_epi8(_mm_cmpeq_epi8(all, _mm_set1_epi32(tag * 0x01010101u))) & 0xfff;
+    return _mm_movemask_epi8(_mm_cmpeq_epi8(all, _mm_set1_epi32(tag))) & 0xfff;
 #else
     uint32_t ways = 0;
-    for (int way = 0; way < kWays; ++way) ways |= uint32_t{tags[way] == tag} << way;
+    for (int way = 0; way < kWays; ++way) ways |= uint32_t{tags[way] == uint8_t(tag)} << way;
     return ways;
 #endif
   }
@@ -46,8 +53,9 @@ struct Key {
     uint64_t bits = id;
     bits = (bits ^ bits >> 32) * 0x9e3779b97f4a7c15;
     bits = (bits ^ bits >> 32) * 0xd6e8feb86659fd93;
-    const uint64_t tag = std::max<uint64_t>(bits >> 24 & 255, 1) + (table & 127);
-    return ((bits + table * 0x9e3779b97f4a7c15) & ~uint64_t{255}) | uint8_t(tag + (tag >> 8));
+    const uint32_t tag = std::max<uint32_t>(uint32_t(bits) >> 24, 1) + (table & 127);
+    const uint32_t place = uint32_t(bits >> 32) + table * 0x9e3779b9;
+    return uint64_t{place} << 32 | ((tag + (tag >> 8)) & 255);
   }
 
   int64_t id;

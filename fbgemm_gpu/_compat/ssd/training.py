@@ -19,7 +19,7 @@ from fbgemm_gpu._compat.options.cache import UVMCacheStatsIndex
 from fbgemm_gpu._compat.options.formats import SparseType
 from fbgemm_gpu._compat.options.optimizer_types import EmbOptimType
 from fbgemm_gpu._compat.options.storage import BackendType, KVZCHParams
-from fbgemm_gpu._compat.placement import FLOAT_OUTPUTS, bounds_mode, check_fields
+from fbgemm_gpu._compat.placement import bounds_mode, check_fields, float_type
 from fbgemm_gpu._compat.ssd.counters import parse_dram_kv_perf_stats
 from fbgemm_gpu._compat.ssd.key_value import KeyValueState
 from fbgemm_gpu._compat.ssd.outputs import scattered
@@ -163,7 +163,8 @@ class SSDTableBatchedEmbeddingBags(OptimizerControls, KeyValueState):
             **{"BackendType.PS": backend == BackendType.PS},
         )
         self._describe(embedding_specs, feature_table_map, pooling_mode, table_names)
-        self._choose_types(weights_precision, output_dtype)
+        self.weights_precision = float_type(weights_precision, "weights_precision")
+        self.output_dtype = float_type(output_dtype, "output_dtype").as_int()
         self._check_key_value(kv_zch_params)
         self.bounds_check_mode_int = int(bounds_mode(bounds_check_mode))
         self.tbe_unique_id, self.prefetch_pipeline = tbe_unique_id, prefetch_pipeline
@@ -239,12 +240,6 @@ class SSDTableBatchedEmbeddingBags(OptimizerControls, KeyValueState):
             "bounds_check_warning", torch.tensor([0], device="cpu"), persistent=False
         )
         self.placeholder_autograd_tensor = nn.Parameter(torch.zeros(0, device="cpu"))
-
-    def _choose_types(self, weights: SparseType, output: SparseType) -> None:
-        for name, given in (("weights_precision", weights), ("output_dtype", output)):
-            kind = member_of(SparseType, given, name)
-            ensure(kind in FLOAT_OUTPUTS, f"{name} must be FP32, FP16 or BF16, not {kind.name}")
-        self.weights_precision, self.output_dtype = SparseType(weights), SparseType(output).as_int()
 
     def _set_up_optimizer(
         self, kind: Any, args: _optimizers.OptimizerArgs, rate: float, asked: dict[str, SparseType]

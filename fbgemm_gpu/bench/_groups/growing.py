@@ -5,6 +5,7 @@ Both get the same requests: the fixed table as row numbers, and the other as tho
 
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import cycle
 from typing import Any
 
@@ -30,7 +31,8 @@ SHAPES = {
 }
 # Otherwise glibc keeps some tens of MiB of a step's freed temporaries, whatever the table's size.
 _LEAN_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(128 << 10)}
-Steps = tuple[Callable[[], object], Callable[[], object]]
+Steps = tuple[Callable[[], object], ...]
+_ROWS_IN_A_BUCKET = 7  # on average
 
 
 def _hashed(rows: Tensor) -> Tensor:
@@ -52,7 +54,7 @@ def _training(tables: Tables) -> Steps:
 
 
 def _serving(tables: Tables) -> Steps:
-    """Both have every row, in INT8."""
+    """Both have every row, in INT8. The third step reads what the map must, but knows where."""
     from fbgemm_gpu import nn
     from fbgemm_gpu.split_embedding_configs import EmbeddingLocation, SparseType
     from fbgemm_gpu.tbe.cache.kv_embedding_ops_inference import KVEmbeddingInference
@@ -69,14 +71,24 @@ def _serving(tables: Tables) -> Steps:
         trained(_hashed(torch.arange(tables.rows[0]))[None])
         keyed = trained.quantized()
     plain, raw = cycle(tables.requests()), cycle([(_hashed(i), o) for i, o in tables.requests()])
-    return lambda: fixed(*next(plain)), lambda: keyed(*next(raw))
+    heights = [rows // _ROWS_IN_A_BUCKET for rows in tables.rows]
+    buckets = inference_module(replace(tables, rows=heights, dims=[16] * len(heights)), "FP32")
+    headers = inference_module(replace(tables, dims=[4] * len(heights)), "FP32")
+    known = cycle([(_hashed(i) % heights[0], i, o) for i, o in tables.requests()])
+
+    def reads() -> object:
+        homes, rows, offsets = next(known)
+        return buckets(homes, offsets), headers(rows, offsets), fixed(rows, offsets)
+
+    return lambda: fixed(*next(plain)), lambda: keyed(*next(raw)), reads
 
 
 def _speed(name: str, rounds: str) -> Iterator[str]:
     work, shape = name.split("_", 1)
     steps = (_training if work == "train" else _serving)(SHAPES[shape])
-    fixed, keyed = seconds_each(*steps, rounds=int(rounds))
-    yield f"{keyed * 1e6:12.0f}{fixed * 1e6:12.0f}{fixed / keyed:9.2f}x"
+    fixed, *others = seconds_each(*steps, rounds=int(rounds))
+    speeds = "".join(f"{fixed / own:9.2f}x" for own in others)
+    yield f"{others[0] * 1e6:12.0f}{fixed * 1e6:12.0f}{speeds}"
 
 
 def _memory(*_: str) -> Iterator[str]:
@@ -139,7 +151,7 @@ ROWS: dict[str, Callable[..., Iterator[str]]] = {
 
 
 def run(options: Options) -> bool:
-    print(f"{'':32}{'keyed (us)':>12}{'fixed (us)':>12}{'speed':>10}")
+    print(f"{'':32}{'keyed (us)':>12}{'fixed (us)':>12}{'speed':>10}{'limit':>10}")
     for name in filter(options.selects, ROWS):
         if name == "memory" and not STATUS.exists():
             continue

@@ -66,7 +66,7 @@ class Index:
         tables, bits = keys.unbind(1)
         for factor in 0x9E3779B97F4A7C15, 0xD6E8FEB86659FD93:
             bits = (bits ^ _shift_right(bits, 32)) * _signed(factor)
-        homes = _shift_right(bits + tables * _signed(0x9E3779B97F4A7C15), 32) * len(self.buckets)
+        homes = ((bits >> 32) + tables * 0x9E3779B9 & 0xFFFFFFFF) * len(self.buckets)
         return homes >> 32, ((bits >> 24 & 255).clamp(min=1) + (tables & 127) - 1) % 255 + 1
 
     def find(self, keys: Tensor) -> Tensor:
