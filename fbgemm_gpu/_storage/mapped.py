@@ -88,7 +88,7 @@ class MappedRows:
             self._viewed = (map, heights, features), rows
         return self._viewed[1]
 
-    def place(self, ids: Tensor, time: int, counts: bool, admit: Callable[[Ids], Ids]) -> Placed:
+    def place(self, ids: Tensor, time: int, counts: int, admit: Callable[[Ids], Ids]) -> Placed:
         """Finds rows to train. `admit` picks which of the other ids get a row, once each."""
         slots, absent = self.map.find(ids, time, counts)
         if not absent.numel():

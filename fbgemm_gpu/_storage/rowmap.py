@@ -11,7 +11,7 @@ from fbgemm_gpu._core.errors import ensure
 from fbgemm_gpu._script_classes import direct_call
 from fbgemm_gpu._storage.stores import Ids, paired
 from fbgemm_gpu.ops._atomic import makes_lasting_tensors
-from fbgemm_gpu.ops.rowmap._index import FREE, FREE_SLOT, LAST_SLOT, REMOVALS, ROWS, parts_of
+from fbgemm_gpu.ops.rowmap._index import FREE, FREE_SLOT, LAST_SLOT, NEVER, REMOVALS, ROWS, parts_of
 
 ops = torch.ops.fbgemm
 _find, direct_map_lookup = (
@@ -118,7 +118,7 @@ class RowMap:
             slots.append(links[slots[-1]])
         return NO_IDS.new_tensor(slots[:-1])
 
-    def find(self, ids: Tensor, time: int = -1, counts: bool = False) -> tuple[Tensor, Tensor]:
+    def find(self, ids: Tensor, time: int = -1, counts: int = NEVER) -> tuple[Tensor, Tensor]:
         """Each id's slot, and the positions of those that have none. It may stamp their usage."""
         return _find(self.tensors, ids, time, counts)
 

@@ -25,6 +25,7 @@ from fbgemm_gpu._storage.rowmap import RowMap, chunks, empty_map, times_of
 from fbgemm_gpu._storage.stores import Ids, Mask, Records, StorageError, distinct
 from fbgemm_gpu._weak import when_collected
 from fbgemm_gpu.ops._atomic import at_once
+from fbgemm_gpu.ops.rowmap._index import EACH_TIME
 
 # In the cache, a row's usage is the batch that last used it, below a count of its updates.
 _DIRTY = int(np.float32(1).view(np.int32)) << 32
@@ -142,7 +143,7 @@ class StoredRows(MappedRows):
         """The slots, the positions that have none, and their ids, for which it makes room."""
         self._settle()
         self._clock = (self._clock + 1) % 2**32
-        slots, absent = self.map.find(ids, self._clock, dirties)
+        slots, absent = self.map.find(ids, self._clock, EACH_TIME * dirties)
         missing = distinct(ids[absent].numpy())
         missing = missing[missing[:, 0] >= 0]
         if is_new:
@@ -157,7 +158,7 @@ class StoredRows(MappedRows):
         slots, absent, missing = self._search(ids, dirties, is_new)
         if len(missing) or self._unwritten:
             self._admit(missing, *self._on_store(self.store.read, missing))
-            slots[absent] = self.map.find(ids[absent], self._clock, dirties)[0]
+            slots[absent] = self.map.find(ids[absent], self._clock, EACH_TIME * dirties)[0]
         return slots
 
     @property
@@ -176,7 +177,7 @@ class StoredRows(MappedRows):
     def peek(self, ids: Tensor) -> Tensor:
         return self._resident(ids, dirties=False)
 
-    def place(self, ids: Tensor, time: int, counts: bool, admit: Callable[[Ids], Ids]) -> Placed:
+    def place(self, ids: Tensor, time: int, counts: int, admit: Callable[[Ids], Ids]) -> Placed:
         """Every id that has a table gets a row."""
         slots = self._resident(ids, dirties=True)
         self._placed_at, self._upsets = self._clock, self._upsets + 1

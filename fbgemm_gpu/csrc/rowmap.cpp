@@ -103,11 +103,12 @@ std::span<const int64_t> int64s(const Tensor& dense, const char* name) {
 }
 
 std::tuple<Tensor, Tensor> find_ids(const std::vector<Tensor>& map, const Tensor& ids, int64_t time,
-                                    bool counts) {
+                                    int64_t counts) {
   TensorMap own(map);
   const Tensor dense = own.keys(ids, "ids"), slots = empty({ids.size(0)}, ScalarType::Int);
   int32_t* found = data<int32_t>(slots);
-  const int64_t count = own->find(integers(dense, "ids"), found, time, counts);
+  const int64_t count = own->find(integers(dense, "ids"), found, time,
+                                  RowMap::Counting(std::clamp<int64_t>(counts, -1, 3)));
   const Tensor absent = empty({count}, ScalarType::Long);
   RowMap::list_absent(found, {data<int64_t>(absent), size_t(count)});
   return {slots, absent};

@@ -181,17 +181,14 @@ def _first_and_last(keys: Tensor) -> tuple[Tensor, Tensor]:
     return keys[firsts], order[starts.roll(-1) - 1][by_first]
 
 
-def find(map: list[Tensor], ids: Tensor, time: int, counts: bool) -> tuple[Tensor, Tensor]:
+def find(map: list[Tensor], ids: Tensor, time: int, counts: int) -> tuple[Tensor, Tensor]:
     plain.check_time(time, counts)
     with EXCLUSIVE:
         index = _Map(map)
         slots = index.find_given(ids)
         if time >= 0:
             usage = index.headers[:, 1]
-            stamped = usage[slots] >> 32 << 32 | time
-            if counts:
-                stamped.view(torch.float32)[1::2] += 1
-            usage[slots] = stamped.masked_fill_(slots == 0, FREE)
+            usage[slots] = plain.stamped(usage[slots], time, counts).masked_fill_(slots == 0, FREE)
     slots = slots.to(ids.device)
     return slots, (slots == 0).nonzero()[:, 0]
 

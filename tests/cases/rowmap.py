@@ -25,7 +25,8 @@ def used_map(count, sizes=(8, 3), spare_slots=0, shared=None):
     if shared:
         map.append(torch.zeros(1, 1, dtype=shared[0]))
         ids = torch.cartesian_prod(ids, torch.tensor(shared[1]))[:count].flip(1)
-    write(map, ids, torch.tensor([7]), records, NONE, False, 0)
+    usage = torch.tensor([7, 7 + (0x3F800000 << 32), 6])[torch.arange(count) % 3]  # counts 0 and 1
+    write(map, ids, usage, records, NONE, False, 0)
     write(map, NONE, NONE, records[:0], ids[4::3], False, spare_slots)
     return map, ids
 
@@ -48,14 +49,14 @@ def some_of(ids, count):
 def _():
     for rows, count in (30, 20), (0, 3), (5, 0), (900, 20_000):
         map, ids = used_map(rows)
-        for time, counts in (-1, False), (2**32 - 1, False), (7, True):
+        for time, counts in (-1, 0), (2**32 - 1, 0), (7, 1), (7, 2), (8, 2):
             yield case(map, some_of(ids, count), time, counts)
-    yield case(map, torch.tensor([0, -1, 5], dtype=torch.int32), 0, True)
+    yield case(map, torch.tensor([0, -1, 5], dtype=torch.int32), 0, 1)
     for shared in SHARED:
         for rows, count in (8, 30), (900, 7000):
             map, ids = used_map(rows, shared=shared)
             strays = torch.tensor([[-1, 0], [127, 0], [256, 0], [2**16, 0], [2**16 + 1, 0]])
-            yield case(map, torch.cat([some_of(ids, count), strays]), 7, True)
+            yield case(map, torch.cat([some_of(ids, count), strays]), 7, 1)
 
 
 @cases("_rowmap_read")

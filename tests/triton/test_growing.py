@@ -33,7 +33,7 @@ def test_random_changes_give_the_slots_of_the_cpu(gpu, tables):
         for map, side in (theirs, CPU), (ours, draw.choice([CPU, gpu])):
             change = (x.to(side) for x in (ids, usage, records, removed))
             map.write(*change, clears=number == 9, spare_slots=number % 3)
-            map.find(torch.cat([known[:20]] * 2).to(side), number, counts=number % 2 == 0)
+            map.find(torch.cat([known[:20]] * 2).to(side), number, counts=number % 3)
         expected = contents(theirs, known)
         # The CPU's kernels read the index that the GPU's have made.
         for map in ours, RowMap(moved_map(ours.tensors, CPU)):

@@ -60,15 +60,22 @@ class RowMap {
     int64_t spare_slots = 0;                ///< The room to leave past Counts::last_slot.
   };
 
+  /// When find() adds 1 to the count of a row, however often its ids name that row.
+  enum class Counting {
+    never,      ///< It leaves the count.
+    each_call,  ///< In every call.
+    each_time,  ///< Unless the row has that time and a count already. It saves a pass.
+  };
+
   /// `arrays` are the index, the headers, and then any planes, each with an item for each slot.
   /// In a shared map, `tables` has each slot's table: in 1 byte up to 126, or in 2 up to 32766.
   RowMap(Counts& counts, std::span<Array* const> arrays, Array* tables = nullptr);
 
   /// Writes the slot of each id, and returns how many are 0. No write() may run meanwhile.
   ///
-  /// A `time` in [0, 2^32) is stamped on the rows found. With `counts`, each of them also counts
-  /// one more use, however often `ids` names it.
-  int64_t find(Integers ids, int32_t* slots, int64_t time = -1, bool counts = false) const;
+  /// A `time` in [0, 2^32) is stamped on the rows found, and only then can they be counted.
+  int64_t find(Integers ids, int32_t* slots, int64_t time = -1,
+               Counting counts = Counting::never) const;
 
   /// Fills `positions` with those of the first slots that are 0. There must be that many.
   static void list_absent(const int32_t* slots, std::span<int64_t> positions);

@@ -153,30 +153,38 @@ void RowMap::require_record_bytes(int64_t given) const {
           bytes);
 }
 
-int64_t RowMap::find(Integers ids, int32_t* slots, int64_t time, bool counts) const {
+int64_t RowMap::find(Integers ids, int32_t* slots, int64_t time, Counting counts) const {
   require(time >= -1 && time <= UINT32_MAX, "time is ", time, ", outside [-1, 2^32)");
-  require(time >= 0 || !counts, "rows are counted only with a time");
+  require(counts >= Counting::never && counts <= Counting::each_time, "counts must be 0, 1 or 2");
+  require(time >= 0 || counts == Counting::never, "rows are counted only with a time");
   const RowIndex index = index_of(arrays_, tables_);
   const int64_t total = count_of(ids.size);
   if (time < 0) return find_in_blocks(index, ids, slots, [](auto...) {});
   const TableLock lock(&counts_, TableLock::writer);  // a fork waits for it
   const Scratch<int32_t> due(total);
-  if (!counts) {
+  const auto stamped = [=](int64_t usage, bool adds) {
+    const float uses = std::bit_cast<float>(uint32_t(usage >> 32) & INT32_MAX) + adds;
+    return int64_t(uint64_t{std::bit_cast<uint32_t>(uses)} << 32 | time);
+  };
+  const auto in_one_pass = [&](auto is_due, auto changed) {
     return find_in_blocks(index, ids, slots, [&](int64_t, int64_t first, int64_t count) {
-      change_usage(
-          index, slots + first, count, &due[first],
-          [=](int64_t usage) { return uint32_t(usage) != time; },
-          [=](int64_t usage) { return (usage & ~int64_t{UINT32_MAX}) | time; });
+      change_usage(index, slots + first, count, &due[first], is_due, changed);
     });
+  };
+  const auto is_old = [=](int64_t usage) { return uint32_t(usage) != time; };
+  if (counts == Counting::never) {
+    return in_one_pass(is_old,
+                       [=](int64_t usage) { return (usage & ~int64_t{UINT32_MAX}) | time; });
+  }
+  if (counts == Counting::each_time) {
+    const auto is_due = [=](int64_t usage) { return is_old(usage) | (usage == time); };
+    return in_one_pass(is_due, [=](int64_t usage) { return stamped(usage, is_due(usage)); });
   }
 
   // The count's sign marks a row as counted, until all ids have been seen.
   const Blocks blocks(total);
   const Scratch<int64_t> listed(blocks.count);
-  const auto counted = [=](int64_t usage) {
-    const float uses = std::bit_cast<float>(uint32_t(usage >> 32) & INT32_MAX) + (usage >= 0);
-    return int64_t(uint64_t{std::bit_cast<uint32_t>(uses)} << 32 | time) | INT64_MIN;
-  };
+  const auto counted = [=](int64_t usage) { return stamped(usage, usage >= 0) | INT64_MIN; };
   const int64_t absent =
       find_in_blocks(index, ids, slots, [&](int64_t block, int64_t first, int64_t count) {
         const auto is_due = [](int64_t usage) { return usage >= 0; };

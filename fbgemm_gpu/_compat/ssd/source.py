@@ -19,6 +19,7 @@ from fbgemm_gpu._storage.keyed import KeyedSource, Located, Use, stacked_spans
 from fbgemm_gpu._storage.mapped import MappedRows, Placed
 from fbgemm_gpu._storage.stacking import PairedStacking
 from fbgemm_gpu._storage.stores import Ids, distinct
+from fbgemm_gpu.ops.rowmap._index import EACH_CALL, NEVER
 from fbgemm_gpu.ops.tbe._layout import Feature
 
 
@@ -60,9 +61,10 @@ class StackedSource(KeyedSource):
         if use is Use.LOOK:
             return Located(ids, offsets, Placed(rows.peek(ids)))
         if usage is None:
-            return Located(ids, offsets, rows.place(ids, -1, False, _in_bags))
+            return Located(ids, offsets, rows.place(ids, -1, NEVER, _in_bags))
         counts = use is Use.TRAIN
-        placed = rows.place(ids, _usage.seconds_now(), counts and not usage.is_scored, _in_bags)
+        counting = EACH_CALL if counts and not usage.is_scored else NEVER
+        placed = rows.place(ids, _usage.seconds_now(), counting, _in_bags)
         usage.count(placed.made.numpy(), 1)
         if self.eviction:
             self.eviction.rows_made = len(placed.made)

@@ -8,6 +8,7 @@ from fbgemm_gpu.ops._hashes import _shift_right, _signed
 
 FREE = -(2**63)  # the usage of a slot that holds no row
 ROWS, LAST_SLOT, FREE_SLOT, REMOVALS = range(4)  # the counts
+NEVER, EACH_CALL, EACH_TIME = range(3)  # when a search counts a use
 WAYS, MOST_ROWS = 12, 9
 PASSED = 3  # of a bucket's 16 words, after the tags and before the slots
 

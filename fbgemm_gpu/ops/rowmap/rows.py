@@ -12,37 +12,47 @@ from fbgemm_gpu.ops._checks import output_dtype_of, require, require_dims, requi
 from fbgemm_gpu.ops._features import feature_bounds, feature_ids, flat_integers, last_occurrences
 from fbgemm_gpu.ops._hashes import _shift_right, avalanche_64
 from fbgemm_gpu.ops._registry import operator, shape_of, without_gradient
-from fbgemm_gpu.ops.rowmap._index import FREE, ROWS, Index
+from fbgemm_gpu.ops.rowmap._index import EACH_CALL, EACH_TIME, FREE, NEVER, ROWS, Index
 from fbgemm_gpu.ops.tbe._layout import as_layout, features_of
 from fbgemm_gpu.ops.tbe._plan import UNPOOLED
 from fbgemm_gpu.ops.tbe.lookup import lookup
 
 
-def check_time(time: int, counts: bool) -> None:
+def check_time(time: int, counts: int) -> None:
+    require(NEVER <= counts <= EACH_TIME, "counts must be 0, 1 or 2")
     require(-1 <= time < 2**32, f"time is {time}, outside [-1, 2^32)")
     require(time >= 0 or not counts, "rows are counted only with a time")
 
 
+def stamped(usage: Tensor, time: int, counts: int) -> Tensor:
+    new = usage >> 32 << 32 | time
+    if counts != NEVER:
+        new.view(torch.float32)[1::2] += (
+            1 if counts == EACH_CALL else (new != usage) | (new == time)
+        )
+    return new
+
+
 @without_gradient
-@operator("_rowmap_find(Tensor(a!)[] map, Tensor ids, int time, bool counts) -> (Tensor, Tensor)")
-def find(map: list[Tensor], ids: Tensor, time: int, counts: bool) -> tuple[Tensor, Tensor]:
+@operator("_rowmap_find(Tensor(a!)[] map, Tensor ids, int time, int counts) -> (Tensor, Tensor)")
+def find(map: list[Tensor], ids: Tensor, time: int, counts: int) -> tuple[Tensor, Tensor]:
     """Each id's int32 slot, or 0, and the positions of those that are 0.
 
-    A `time` from 0 up goes into the low half of the rows' usage. With `counts` the FP32 number in
-    the high half rises by 1, however often a row is named.
+    A `time` from 0 up goes into the low half of the rows' usage. If `counts` is 1, the FP32
+    number in the high half rises by 1, however often a row is named. If it is 2, not in a row that
+    has that time and a count already.
     """
     check_time(time, counts)
     index = Index(map)
     slots = index.find(index.keys(ids, "ids"))
     if time >= 0:
         found = slots[slots != 0]
-        index.headers[found, 1] = index.headers[found, 1] >> 32 << 32 | time
-        index.headers.view(torch.float32)[found, 3] += counts
+        index.headers[found, 1] = stamped(index.headers[found, 1], time, counts)
     return slots.int(), (slots == 0).nonzero()[:, 0]
 
 
 @shape_of(find)
-def _(map: list[Tensor], ids: Tensor, time: int, counts: bool) -> tuple[Tensor, Tensor]:
+def _(map: list[Tensor], ids: Tensor, time: int, counts: int) -> tuple[Tensor, Tensor]:
     absent = ids.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.int64)
     return ids.new_empty(ids.shape[0], dtype=torch.int32), absent
 
