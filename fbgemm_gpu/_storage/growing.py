@@ -13,7 +13,7 @@ from fbgemm_gpu._storage.mapped import MappedRows, Placed
 from fbgemm_gpu._storage.rowmap import chunks, times_of, uses_of
 from fbgemm_gpu._storage.stores import Ids, distinct
 from fbgemm_gpu.ops._atomic import outside_inference_mode
-from fbgemm_gpu.ops.rowmap._index import EACH_TIME
+from fbgemm_gpu.ops.rowmap._index import EACH_CALL, EACH_TIME
 from fbgemm_gpu.ops.tbe._layout import Feature
 
 # To make room, the least valuable of this many rows leaves. A small table is searched whole.
@@ -86,7 +86,9 @@ class GrowingSource(KeyedSource):
             slots, absent = self.rows.map.find(ids)
             return Located(ids, batch.offsets, Placed(slots, absent=absent))
         self.clock += 1
-        placed = self.rows.place(ids, self.now, EACH_TIME, self._admitted)
+        # Each lookup has a time of its own, so both count alike. On a GPU the second is cheaper.
+        counting = EACH_TIME if ids.is_cpu else EACH_CALL
+        placed = self.rows.place(ids, self.now, counting, self._admitted)
         if self._sweeps:
             period = min(self.policy.evict_every, self.policy.max_age or 2**62)
             size = max(-(-self.rows.map.end // period), _LEAST_SWEPT)
