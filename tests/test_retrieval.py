@@ -219,6 +219,27 @@ def test_a_module_is_trained_as_by_its_own_lookup(make):
     assert getattr(module, "sparse", False) == (weight.grad is not None and weight.grad.is_sparse)
 
 
+@pytest.mark.parametrize("kind", [nn.Embedding, tables.Embedding])
+def test_gradients_are_scaled_by_frequency_as_by_the_lookup(kind):
+    module, queries, ids = (
+        kind(9, 8, scale_grad_by_freq=True),
+        torch.randn(6, 8),
+        torch.randint(9, (6, 5)),
+    )
+    results = gather_dot(queries, module, ids), (module(ids) * queries[:, None]).sum(2)
+    assert_close(*((y, torch.autograd.grad(y.sin().sum(), module.weight)) for y in results))
+
+
+@pytest.mark.parametrize("dim", [5, 36])
+def test_threads_share_the_gradient_of_the_rows(isa, dim):
+    queries, factors = (torch.randint(-3, 4, (300, size)).float() for size in (dim, 70))
+    ids = (torch.rand(300, 70) ** 4 * 500).long()
+    terms = (factors[..., None] * queries[:, None]).flatten(0, 1)
+    with threads(3):
+        sums = torch.ops.fbgemm._gather_dot_to_rows(factors, queries, ids, 500, torch.float32)
+    assert sums.equal(torch.zeros(500, dim).index_add_(0, ids.flatten(), terms))
+
+
 @given(
     st.booleans(), st.booleans(), st.booleans(), st.sampled_from([6, 40, 500]), st.integers(0, 2)
 )
@@ -305,6 +326,18 @@ def test_a_compiled_model_gives_the_same_loss_and_gradients():
     )
 
 
+def test_a_loss_compiles_for_any_sizes_and_a_table_larger_than_its_batch():
+    def loss(queries, weight, ids, temperature):
+        options = {"normalize": True, "temperature": temperature}
+        return sampled_softmax_loss(queries, weight, ids[:, 0], ids[:, 1:], **options)
+
+    inputs = torch.randn(5, 7, requires_grad=True), torch.randn(90, 7, requires_grad=True)
+    compiled = torch.compile(loss, fullgraph=True, dynamic=True, backend="aot_eager")
+    ids = torch.randint(90, (5, 4))
+    results = (function(*inputs, ids, 0.5) for function in (compiled, loss))
+    assert_close(*((y, torch.autograd.grad(y, inputs)) for y in results))
+
+
 def collection():
     return tables.EmbeddingBagCollection({"a": (3, 12), "b": (4, 12)})
 
@@ -339,6 +372,8 @@ def attend(**options):
             lambda q: sampled_softmax_loss(q, q, q[:, 0].long(), q.long(), temperature=0),
             "temperature",
         ),
+        (lambda q: sampled_softmax_loss(q, q, q[:, 0].long(), q.long(), log_q=q), "targets first"),
+        (lambda q: attend(position_bias=q[None]), "1-D or 2-D"),
         (lambda q: top_k(q, collection(), 1), r"must be one of \['a', 'b'\]"),
         (
             lambda q: gather_dot(q, collection(), q.long() * 3, table="a"),

@@ -19,11 +19,11 @@ ops = torch.ops.fbgemm
 # Matrices that are packed first, as "operator argument view". So are ids, offsets and the other 1-D
 # arrays, which kernels read in pieces too short to gather one by one.
 PACKED = {
-    r"(_tbe_\w+ gradient|_gather_dot\w* queries) (transposed|stepped)": "is read at random, often",
-    r"_gather_dot\w* rows|batched_unary_embeddings weight|_attend\w* \w+_bias": "likewise",
+    r"(_tbe_\w+ gradient|_gather\w*dot\w* queries) (transposed|stepped)": "is read at random",
+    r"_gather\w*dot\w* rows|batched_unary_embeddings weight|_attend\w* \w+_bias": "likewise",
     r"\w*index_select_dim0 \w+ transposed": "likewise, if over a quarter of its rows are read",
     r"_packed_quantized_conv2d input|sll_\w+_mul_jagged_out y": "is read for each tap or sequence",
-    r"(_gather_dot\w*|_batched_unary\w+) grad|(permute|block_bucketize)\w+ weights": "is by id",
+    r"(_gather\w*dot\w*|_batched_unary\w+) grad|(permute|block_bucketize)\w+ weights": "is by id",
     r"f8f8bf16\w* (\w_scale|bias)|\w+ rowwise_min_max": "has a number or two for each row",
     r"_skipping_product": "may go to PyTorch's product, which decides",
     r"recat_embedding_grad_output \w+ (cut|transposed)": "has two dimensions joined by PyTorch",

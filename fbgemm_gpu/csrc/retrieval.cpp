@@ -3,6 +3,7 @@
 
 #include <torch/csrc/stable/ops.h>
 
+#include "fbgemm_cpu/index_select.h"
 #include "fbgemm_cpu/training.h"
 #include "operands.h"
 #include "search.h"
@@ -187,30 +188,30 @@ Tensor to_queries(const Tensor& grad, const Tensor& stored, const OptionalTensor
   return output;
 }
 
-#ifndef FBGEMM_INFERENCE_ONLY
-// One step of SGD, at a rate of -1, on a table of zeros.
 Tensor to_rows(const Tensor& grad, const Tensor& queries, const Tensor& ids, int64_t height,
                ScalarType dtype) {
   const int64_t dim = width_of(queries);
-  const StoredRows rows(empty({height, dim}, dtype), {}, dim);
+  const bool is_narrow = dtype == ScalarType::Half || dtype == ScalarType::BFloat16;
+  const StoredRows rows(empty({height, dim}, is_narrow ? ScalarType::Float : dtype), {}, dim);
+  require_dtype(rows.tensor, "dtype", rows.sum_dtype());
   const Tensor factors = fbgemm_gpu::contiguous(rows.widened(grad, "grad"));
   const BagVectors vectors(rows.widened(queries, "queries"));
   require_shape(grad, "grad", sizes_of(ids));
-  ChosenRows chosen(ids, rows.table, queries.size(0), vectors.stride);
-  chosen.batch.sample_weights = data<float>(factors);
+  const ChosenRows chosen(ids, rows.table, queries.size(0), vectors.stride);
   Tensor output = rows.tensor;
   torch::stable::zero_(output);
   const double *g = data<double>(factors), *q = data<double>(vectors.tensor);
-  const fbgemm_cpu::Optimizer adding{.learning_rate = -1, .skips_overflow = false};
+  const fbgemm_cpu::ScaledVectors terms = {
+      data<float>(vectors.tensor), queries.size(0),     dim, vectors.stride,
+      chosen.batch.indices,        data<float>(factors)};
   chosen.run(
       rows.is_double(),
-      [&] { fbgemm_cpu::update(rows.bytes, chosen.batch, {q, vectors.size}, adding, {}); },
+      [&] { require(add_scaled(terms, data<float>(output), height), "an id is no row"); },
       [&, out = data<double>(output)](int64_t i, int64_t at, int64_t row) {
         out[row] += g[i] * q[at];
       });
-  return output;
+  return as_dtype(output, dtype);
 }
-#endif
 
 }  // namespace
 
@@ -218,9 +219,7 @@ STABLE_TORCH_LIBRARY_IMPL(fbgemm, CPU, m) {
   bind<"_top_k", top_k>(m);
   bind<"_gather_dot", gather_dot>(m);
   bind<"_gather_dot_to_queries", to_queries>(m);
-#ifndef FBGEMM_INFERENCE_ONLY
   bind<"_gather_dot_to_rows", to_rows>(m);
-#endif
 }
 
 }  // namespace fbgemm_gpu

@@ -44,6 +44,10 @@ class ItemTable:
         ensure((table or 0) in tables, f"table is {table!r}, outside [0, {count})")
         self._holder, self._feature = holder, list(tables).index(table or 0)
 
+    @property
+    def scales_by_frequency(self) -> bool:
+        return bool(getattr(self._holder, "scale_grad_by_freq", False))
+
     def search(self, queries: Tensor, k: int, *excluded: Tensor | None) -> tuple[Tensor, Tensor]:
         holder = self._holder
         if not isinstance(holder, _DynamicTable | _ServedTable):

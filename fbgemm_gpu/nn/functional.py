@@ -6,9 +6,10 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from fbgemm_gpu._core.errors import ensure, finite_number
+from fbgemm_gpu._core.errors import UsageError, ensure
 from fbgemm_gpu.nn._item_tables import ItemTable, Stored
 from fbgemm_gpu.ops.attention import Mask
+from fbgemm_gpu.ops.retrieval import inverse_norms
 
 __all__ = ["gather_dot", "jagged_attention", "sampled_softmax_loss", "top_k"]
 
@@ -33,7 +34,7 @@ def top_k(
 
     Args:
         queries: [..., D].
-        rows: [E, D] floats, the bytes of a rowwise quantize operator, or an embedding module.
+        rows: [E, D] floats, their fused 8-, 4- or 2-bit rowwise codes, or an embedding module.
             One that is keyed by raw ids gives those, and may have fewer than `k` rows.
         exclude: ids to leave out, as [..., M]. Those that are no row, such as -1, are ignored.
         exclude_offsets: [Q + 1], which bound each query's part of a flat `exclude`.
@@ -76,7 +77,12 @@ def _chosen_rows(
         ]
     else:
         distinct, places = ids.unique(return_inverse=True)
-    return Stored(items.rows_at(distinct, dim)), places.view_as(ids)
+    rows = items.rows_at(distinct, dim)
+    if items.scales_by_frequency:  # its lookup saw each id once
+        ones = torch.ones_like(places).flatten()
+        counts = ones.new_zeros(distinct.shape).index_add_(0, places.flatten(), ones)
+        rows = rows.detach() + (rows - rows.detach()) / counts[:, None]
+    return Stored(rows), places.view_as(ids)
 
 
 def gather_dot(
@@ -100,21 +106,16 @@ def gather_dot(
     return scores.to(queries.dtype) if queries.dtype == stored.rows.dtype else scores
 
 
-def _norms(rows: Tensor) -> Tensor:
-    dtype = torch.promote_types(rows.dtype, torch.float32)
-    return torch.linalg.vector_norm(rows, dim=1, dtype=dtype).clamp(min=1e-12)
-
-
 def _own_logits(queries: Tensor, items: ItemTable, ids: Tensor, normalize: bool) -> Tensor:
     stored, ids = _chosen_rows(items, ids, queries.shape[1], normalize)
     if not normalize:
         return _ops._gather_dot.default(queries, *stored, ids)
-    # Scaling a logit costs about as much as scaling 8 values of a row.
-    scales = _norms(stored.rows).reciprocal()
-    if stored.rows.numel() <= 8 * ids.numel():
-        return _ops._gather_dot.default(queries, stored.rows * scales[:, None], None, ids)
-    logits = _ops._gather_dot.default(queries, *stored, ids)
-    return logits * scales.index_select(0, ids.flatten()).view_as(ids)
+    # Scaling a logit costs about as much as scaling 8 values of a row. A compiler may not know how
+    # many rows there are.
+    rows = stored.rows
+    if not torch.compiler.is_compiling() and rows.numel() <= 8 * ids.numel():
+        return _ops._gather_dot.default(queries, rows * inverse_norms(rows), None, ids)
+    return _ops._gather_unit_dot.default(queries, rows, ids)
 
 
 def _shared_logits(queries: Tensor, items: ItemTable, ids: Tensor, normalize: bool) -> Tensor:
@@ -122,7 +123,7 @@ def _shared_logits(queries: Tensor, items: ItemTable, ids: Tensor, normalize: bo
     count, dim = queries.shape
     rows = items.rows_at(ids, dim)
     ensure(rows.shape[1] == dim, f"the rows have {rows.shape[1]} columns, but the queries {dim}")
-    rows = rows / _norms(rows)[:, None] if normalize else rows
+    rows = rows * inverse_norms(rows) if normalize else rows
     targets, negatives = rows.to(queries.dtype).split([count, ids.shape[0] - count])
     return torch.cat([(queries * targets).sum(1, keepdim=True), queries @ negatives.T], 1)
 
@@ -166,13 +167,20 @@ def sampled_softmax_loss(
         ensure(temperature.numel() == 1, f"temperature has shape {list(temperature.shape)}")
         temperature = temperature.reshape(())
     else:
-        ensure(finite_number(temperature, "temperature", 0), "temperature must not be 0")
+        is_number = isinstance(temperature, int | float) or hasattr(temperature, "__float__")
+        ensure(
+            is_number and temperature > 0 and temperature < math.inf,
+            "temperature must be a finite number above 0",
+        )
     queries = queries.to(torch.promote_types(queries.dtype, torch.float32)) / temperature
     if negatives.dim() == 1:
         logits = _shared_logits(queries, items, torch.cat([targets, negatives]), normalize)
     else:
         logits = _own_logits(queries, items, torch.cat([targets[:, None], negatives], 1), normalize)
     if log_q is not None:
+        if log_q.dim() > 1 and log_q.shape[-1] not in (1, logits.shape[1]):
+            shapes = f"{list(log_q.shape)}, but the logits have {list(logits.shape)}"
+            raise UsageError(f"log_q has shape {shapes}, with the targets first")
         if log_q.dim() == 1:
             own, others = (nn.functional.embedding(x, log_q[:, None]) for x in (targets, negatives))
             log_q = torch.cat([own, others.squeeze(-1).expand(count, -1)], 1)

@@ -22,6 +22,7 @@ from fbgemm_gpu.ops._registry import (
 from fbgemm_gpu.ops._segments import check_indices, check_offsets, segment_ids
 from fbgemm_gpu.ops.jagged._common import (
     REAL_DTYPES,
+    delegate,
     gradients,
     require_not_negative,
     require_shape,
@@ -36,6 +37,8 @@ ops = torch.ops.fbgemm
 
 # The plain implementations hold about this many decoded values, or scores, at a time.
 _CHUNK = 2**20
+# As in `torch.nn.functional.normalize`.
+_LEAST_NORM = 1e-12
 
 
 def table_of(rows: Tensor, layout: Tensor | None, dim: int) -> Feature:
@@ -290,3 +293,46 @@ def _(ctx: Any, rows: Tensor) -> tuple[Any, ...]:
         ops._gather_dot(queries, rows, None, ids) if needs[0] else None,
         ops._gather_dot_to_queries(grad, rows, None, ids, queries.shape[1]) if needs[1] else None,
     )
+
+
+def _row_products(x: Tensor, rows: Tensor) -> Tensor:
+    own = torch.arange(rows.shape[0], device=rows.device)[:, None]
+    return ops._gather_dot.default(x, rows, None, own)
+
+
+def inverse_norms(rows: Tensor) -> Tensor:
+    """[E, 1], in FP32 or FP64."""
+    return _row_products(rows, rows).clamp(min=_LEAST_NORM**2).sqrt().reciprocal()
+
+
+def _at(column: Tensor, ids: Tensor) -> Tensor:
+    return column.flatten().index_select(0, ids.flatten()).view(ids.shape)
+
+
+@operator("_gather_unit_dot(Tensor queries, Tensor rows, Tensor ids) -> Tensor")
+def gather_unit_dot(queries: Tensor, rows: Tensor, ids: Tensor) -> Tensor:
+    """As `_gather_dot`, with each row of floats scaled to an L2 norm of 1."""
+    require_dtype(rows, "rows", *REAL_DTYPES)
+    products = delegate(ops._gather_dot.default, queries, rows, None, ids)
+    return products * _at(inverse_norms(rows), ids)
+
+
+@shape_of(gather_unit_dot)
+def _(queries: Tensor, rows: Tensor, ids: Tensor) -> Tensor:
+    return rows.new_empty(ids.shape, dtype=_sum_dtype(rows.dtype))
+
+
+@gradient_of(gather_unit_dot, _save)
+def _(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    """Makes one array of the table's size, where autograd would make five."""
+    (queries, rows, ids), needs = ctx.saved_tensors, ctx.needs_input_grad
+    scales, to_queries, sums = inverse_norms(rows), None, None
+    factors = grad * _at(scales, ids)
+    if needs[0]:
+        to_queries = ops._gather_dot_to_queries(factors, rows, None, ids, queries.shape[1])
+    if needs[1]:
+        sums = ops._gather_dot_to_rows(factors, queries, ids, rows.shape[0], factors.dtype)
+        # A change along a row leaves its direction as it is.
+        along = (_row_products(sums, rows) * scales * scales).where(scales < 1 / _LEAST_NORM, 0)
+        sums = (sums.addcmul if torch.is_grad_enabled() else sums.addcmul_)(rows, along, value=-1)
+    return gradients(ctx, to_queries, sums)

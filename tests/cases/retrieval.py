@@ -76,6 +76,13 @@ def _():
         yield case_of(*arguments)
 
 
+@cases("_gather_unit_dot")
+def _():
+    for queries, rows, _, ids, _ in dot_arguments():
+        if rows.is_floating_point():
+            yield Case(queries, rows, ids, terms=8, peer=OURS)
+
+
 @cases("_gather_dot_to_queries")
 def _():
     for queries, rows, layout, ids, grad in dot_arguments():

@@ -34,4 +34,16 @@ enum class SumType { fp32, fp16, bf16, fp64 };
 /// Sums are taken in order, in FP32 or FP64, whatever the number of threads.
 void add_rows(std::span<const RowSelection> selections, std::span<const SumType> types);
 
+/// Vectors, and for each as many rows of a matrix, with a factor for each of those.
+struct ScaledVectors {
+  const float* vectors;  ///< `count` of `dim` elements, which start `stride` apart.
+  int64_t count, dim, stride;
+  Integers rows;         ///< Those of the first vector, then of the next.
+  const float* factors;  ///< Likewise.
+};
+
+/// Adds each vector times each of its factors to that row of `matrix`, [height, dim], in order
+/// whatever the number of threads. Returns false, with part of the work done, if a row is outside.
+bool add_scaled(const ScaledVectors& terms, float* matrix, int64_t height);
+
 }  // namespace fbgemm_cpu

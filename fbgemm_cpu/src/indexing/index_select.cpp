@@ -1,5 +1,6 @@
 #include "indexing/index_select.h"
 
+#include <atomic>
 #include <string>
 
 #include "indexing/features.h"
@@ -94,6 +95,16 @@ void add_rows(std::span<const RowSelection> selections, std::span<const SumType>
     const auto [s, begin, end] = tasks[t];
     FBGEMM_DISPATCH(scatter_rows)(selections[s], types[s], begin, end);
   });
+}
+
+bool add_scaled(const ScaledVectors& terms, float* matrix, int64_t height) {
+  // As above, each thread reads all the rows' numbers. That costs far less than sorting them.
+  const int threads = 4.0 * terms.rows.size * terms.dim < 4 * kTaskBytes ? 1 : thread_count();
+  std::atomic<bool> is_done = true;
+  parallel_tasks(terms.rows.size ? threads : 0, threads, [&](int64_t part) {
+    if (!FBGEMM_DISPATCH(add_scaled_part)(terms, matrix, height, part, threads)) is_done = false;
+  });
+  return is_done;
 }
 
 }  // namespace fbgemm_cpu

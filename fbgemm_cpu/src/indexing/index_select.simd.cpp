@@ -133,4 +133,38 @@ void scatter_rows(const RowSelection& selection, SumType type, int64_t begin, in
   kByType[static_cast<int>(type)](selection, begin, end);
 }
 
+bool add_scaled_part(const ScaledVectors& terms, float* matrix, int64_t height, int part,
+                     int parts) {
+  struct Term {
+    uint64_t row;
+    const float *vector, *factor;
+  };
+  constexpr int kBlock = 512;
+  Term own[kBlock];
+  const auto [vectors, count, dim, stride, rows, factors] = terms;
+  const int64_t each = rows.size / count;
+  const float* vector = vectors;
+  for (int64_t i = 0, next = each; i < rows.size;) {
+    int found = 0;
+    for (const int64_t end = std::min(rows.size, i + kBlock); i < end; ++i) {
+      if (i == next) next += each, vector += stride;
+      const uint64_t row = rows[i];
+      if (row >= uint64_t(height)) return false;
+      own[found] = {row, vector, factors + i};
+      // Runs of 16 rows are dealt out by a hash, since the popular ones are often neighbours.
+      found += (uint64_t{uint32_t(row / 16 * 0x9E3779B9)} * parts >> 32) == uint64_t(part);
+    }
+    for (int k = 0; k < found; ++k) {
+      prefetch_row(matrix, own[std::min(k + kAhead, found - 1)].row * dim * 4, dim * 4);
+      const float *from = own[k].vector, factor = *own[k].factor;
+      float* to = matrix + own[k].row * dim;
+      int64_t c = 0;
+      for (; c + kLanes <= dim; c += kLanes)
+        store(to + c, multiply_add(splat(factor), load(from + c), load(to + c)));
+      for (; c < dim; ++c) to[c] += factor * from[c];
+    }
+  }
+  return true;
+}
+
 }  // namespace fbgemm_cpu::FBGEMM_ISA
