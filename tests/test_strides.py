@@ -16,8 +16,9 @@ from tests.views import VIEWS, allocations, copied_inputs
 
 ops = torch.ops.fbgemm
 
-# Matrices that are packed first, as "operator argument view". So are ids, offsets and the other 1-D
-# arrays, which kernels read in pieces too short to gather one by one.
+# Matrices that are packed first, as "operator argument view". Reading a transpose's rows 20 times
+# each at random took five times as long as packing it. Ids, offsets and the other 1-D arrays are
+# packed too, and are not checked here: for a lookup, that costs little more than reading them.
 PACKED = {
     r"(_tbe_\w+ gradient|_gather\w*dot\w* queries) (transposed|stepped)": "is read at random",
     r"_gather\w*dot\w* rows|batched_unary_embeddings weight|_attend\w* \w+_bias": "likewise",

@@ -77,7 +77,7 @@ def test_strides_change_nothing(name, device, gpu_op):
         ("index_select_dim0", "input (shortened|expanded)"),
         ("permute_multi_embedding", "pooled_embs"),
         ("FloatToFused8BitRowwiseQuantized", "input"),
-        ("Fused8BitRowwiseQuantizedToFloat", "input shortened"),
+        ("Fused8BitRowwiseQuantizedToFloat", "input cut"),
         ("FloatToHFP8Quantized", "input"),
         ("f8f8bf16_rowwise", "[XW]Q"),
         ("_gather_dot", "queries"),
@@ -95,7 +95,7 @@ def test_views_are_read_where_they_lie(name, inputs, device, gpu_op):
         if x.dtype != torch.float64 and x.numel() > max(x.shape):
             by_size[x.numel()] = case
     case = by_size[min(by_size)]
-    trials = [(case, view) for view in ("shortened", "transposed", "expanded")]
+    trials = [(case, view) for view in ("cut", "shortened", "transposed", "expanded")]
     assert not [x for x in copied_inputs(op(name), gpu_op(name), trials) if re.match(inputs, x)]
 
 
@@ -107,6 +107,17 @@ def test_attention_across_tiles(gpu_op, mask, is_silu):
     arguments = q, k, v[..., :7], *biases, torch.tensor([1, 4, 4, 4, 47]), *times
     arguments += 40, mask, is_silu, 0.5, 0.25, False
     for name, first in ("_attend", []), ("_attend_backward", [gradient[..., :7]]):
+        case = Case(*first, *arguments, terms=48)
+        case.assert_same(case.run(gpu_op(name)), case.run(op(name)))
+
+
+def test_pooling_across_tiles(gpu_op):
+    q, k, v, bias = (
+        torch.randn(shape) / 2 for shape in [(2, 34, 5), (40, 1, 5), (40, 1, 3), (2, 33, 34)]
+    )
+    arguments = q, k, v, bias, None, torch.tensor([1, 1, 38]), None, None, None
+    arguments += 36, 0, False, 0.5, 1.0, False
+    for name, first in ("_attend", []), ("_attend_backward", [torch.randn(2, 34, 3)]):
         case = Case(*first, *arguments, terms=48)
         case.assert_same(case.run(gpu_op(name)), case.run(op(name)))
 
