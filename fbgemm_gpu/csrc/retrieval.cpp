@@ -1,8 +1,6 @@
 // The search of a table, and products with chosen rows of it.
 #include "fbgemm_cpu/retrieval.h"
 
-#include <torch/csrc/stable/ops.h>
-
 #include "fbgemm_cpu/index_select.h"
 #include "fbgemm_cpu/training.h"
 #include "operands.h"
@@ -198,8 +196,8 @@ Tensor to_rows(const Tensor& grad, const Tensor& queries, const Tensor& ids, int
   const BagVectors vectors(rows.widened(queries, "queries"));
   require_shape(grad, "grad", sizes_of(ids));
   const ChosenRows chosen(ids, rows.table, queries.size(0), vectors.stride);
-  Tensor output = rows.tensor;
-  torch::stable::zero_(output);
+  const Tensor& output = rows.tensor;
+  if (rows.is_double()) std::fill_n(data<double>(output), output.numel(), 0.0);
   const double *g = data<double>(factors), *q = data<double>(vectors.tensor);
   const fbgemm_cpu::ScaledVectors terms = {
       data<float>(vectors.tensor), queries.size(0),     dim, vectors.stride,

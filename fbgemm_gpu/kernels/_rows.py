@@ -13,8 +13,7 @@ from fbgemm_gpu.kernels._indexing import count_up_to, multiple, program, span
 from fbgemm_gpu.kernels._launch import divide_up, kernel, launch
 from fbgemm_gpu.kernels._strides import places, steps_of
 from fbgemm_gpu.ops._checks import INDEX_DTYPES
-
-WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+from fbgemm_gpu.ops.cache._spans import WORDS
 
 
 def are_indices(*tensors: Tensor | None) -> bool:

@@ -42,8 +42,8 @@ struct ScaledVectors {
   const float* factors;  ///< Likewise.
 };
 
-/// Adds each vector times each of its factors to that row of `matrix`, [height, dim], in order
-/// whatever the number of threads. Returns false, with part of the work done, if a row is outside.
+/// Overwrites each row of `matrix`, [height, dim], with the sum of its vectors times their factors,
+/// in order whatever the number of threads. Returns false, unfinished, if a row is outside.
 bool add_scaled(const ScaledVectors& terms, float* matrix, int64_t height);
 
 }  // namespace fbgemm_cpu

@@ -99,10 +99,17 @@ void add_rows(std::span<const RowSelection> selections, std::span<const SumType>
 
 bool add_scaled(const ScaledVectors& terms, float* matrix, int64_t height) {
   // As above, each thread reads all the rows' numbers. That costs far less than sorting them.
-  const int threads = 4.0 * terms.rows.size * terms.dim < 4 * kTaskBytes ? 1 : thread_count();
+  const int threads =
+      4.0 * (terms.rows.size + height) * terms.dim < 4 * kTaskBytes ? 1 : thread_count();
+  // Rows that come up several times are taken in parts that stay in the cache, as long as reading
+  // the numbers once more costs less than fetching those rows again.
+  constexpr int64_t kPartBytes = 8 << 20;
+  const int64_t wanted = terms.rows.size > 2 * height ? 4 * height * terms.dim / kPartBytes : 1;
+  const int parts =
+      divide_up(std::max<int64_t>(std::min(wanted, terms.dim / 8), 1), threads) * threads;
   std::atomic<bool> is_done = true;
-  parallel_tasks(terms.rows.size ? threads : 0, threads, [&](int64_t part) {
-    if (!FBGEMM_DISPATCH(add_scaled_part)(terms, matrix, height, part, threads)) is_done = false;
+  parallel_tasks(parts, threads, [&](int64_t part) {
+    if (!FBGEMM_DISPATCH(add_scaled_part)(terms, matrix, height, part, parts)) is_done = false;
   });
   return is_done;
 }

@@ -15,7 +15,7 @@ FBGEMM_PER_ISA(void gather_rows(const RowSelection& selection, int64_t begin, in
 FBGEMM_PER_ISA(void scatter_rows(const RowSelection& selection, SumType type, int64_t begin,
                                  int64_t end));
 
-// add_scaled() for the rows that fall to one of `parts` threads.
+// add_scaled() for the rows that fall to one of `parts`.
 FBGEMM_PER_ISA(bool add_scaled_part(const ScaledVectors& terms, float* matrix, int64_t height,
                                     int part, int parts));
 

@@ -135,29 +135,38 @@ void scatter_rows(const RowSelection& selection, SumType type, int64_t begin, in
 
 bool add_scaled_part(const ScaledVectors& terms, float* matrix, int64_t height, int part,
                      int parts) {
-  struct Term {
-    uint64_t row;
-    const float *vector, *factor;
-  };
-  constexpr int kBlock = 512;
-  Term own[kBlock];
   const auto [vectors, count, dim, stride, rows, factors] = terms;
-  const int64_t each = rows.size / count;
-  const float* vector = vectors;
-  for (int64_t i = 0, next = each; i < rows.size;) {
+  // Runs of rows are dealt out by a hash, since the popular ones are often neighbours.
+  constexpr int kRun = 16, kBlock = 1024;
+  const auto is_own = [=](uint64_t row) {
+    return (uint64_t{uint32_t(row / kRun * 0x9E3779B9)} * parts >> 32) == uint64_t(part);
+  };
+  for (int64_t row = 0; row < height; row += kRun) {
+    if (is_own(row))
+      std::fill_n(matrix + row * dim, std::min<int64_t>(kRun, height - row) * dim, 0.0f);
+  }
+  const int64_t each = rows.size / std::max<int64_t>(count, 1);
+  int64_t own[2 * kBlock];
+  for (int64_t next = 0; next < rows.size;) {
     int found = 0;
-    for (const int64_t end = std::min(rows.size, i + kBlock); i < end; ++i) {
-      if (i == next) next += each, vector += stride;
-      const uint64_t row = rows[i];
-      if (row >= uint64_t(height)) return false;
-      own[found] = {row, vector, factors + i};
-      // Runs of 16 rows are dealt out by a hash, since the popular ones are often neighbours.
-      found += (uint64_t{uint32_t(row / 16 * 0x9E3779B9)} * parts >> 32) == uint64_t(part);
+    uint64_t highest = 0;
+    for (; next < rows.size && found < kBlock; next += kBlock) {
+      rows.visit([&, end = std::min(rows.size, next + kBlock)](const auto* all)
+                     FBGEMM_INLINE_LAMBDA {
+                       for (int64_t i = next; i < end; ++i) {
+                         own[found] = i;
+                         found += is_own(all[i]);
+                         highest = std::max<uint64_t>(highest, all[i]);
+                       }
+                     });
     }
+    if (highest >= uint64_t(height)) return false;
     for (int k = 0; k < found; ++k) {
-      prefetch_row(matrix, own[std::min(k + kAhead, found - 1)].row * dim * 4, dim * 4);
-      const float *from = own[k].vector, factor = *own[k].factor;
-      float* to = matrix + own[k].row * dim;
+      const float* later = matrix + rows[own[std::min(k + kAhead, found - 1)]] * dim;
+      for (int64_t c = 0; c < std::min<int64_t>(dim, 256); c += kLine / 4)
+        __builtin_prefetch(later + c, 1);
+      const float *from = vectors + own[k] / each * stride, factor = factors[own[k]];
+      float* to = matrix + rows[own[k]] * dim;
       int64_t c = 0;
       for (; c + kLanes <= dim; c += kLanes)
         store(to + c, multiply_add(splat(factor), load(from + c), load(to + c)));

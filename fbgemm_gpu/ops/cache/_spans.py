@@ -8,7 +8,7 @@ from fbgemm_gpu.ops._registry import operator, shape_of, without_gradient
 from fbgemm_gpu.ops.tbe._codecs import encode
 from fbgemm_gpu.ops.tbe._layout import FORMATS
 
-_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Rows that change their type pass through a copy, of this many at most.
 _CONVERTED_AT_ONCE = 1 << 16
 
@@ -16,7 +16,7 @@ _CONVERTED_AT_ONCE = 1 << 16
 def check_shapes(target: Tensor, source: Tensor, spans: Tensor) -> None:
     require_dtype(source, "source", target.dtype)
     require_dtype(spans, "spans", torch.int64)
-    require(target.itemsize in _WORDS, f"target has elements of {target.itemsize} bytes, past 8")
+    require(target.itemsize in WORDS, f"target has elements of {target.itemsize} bytes, past 8")
     require(spans.shape[1:] == (3,), f"spans must be [N, 3], not {list(spans.shape)}")
 
 
@@ -36,7 +36,7 @@ def copy_spans(target: Tensor, source: Tensor, spans: Tensor) -> None:
             f"spans[{i}] is {spans[i].tolist()}, but target and source have {target.numel()} and "
             f"{source.numel()} elements"
         )
-    own, word = torch.repeat_interleave(sizes.contiguous()), _WORDS[target.itemsize]
+    own, word = torch.repeat_interleave(sizes.contiguous()), WORDS[target.itemsize]
     steps = torch.arange(len(own), device=own.device) - (sizes.cumsum(0) - sizes)[own]
     words = source.detach().view(word).take(starts[own] + steps)
     target.detach().view(word).put_(to[own] + steps, words)
