@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fbgemm_cpu
+from fbgemm_gpu import _script_classes
 from fbgemm_gpu.nn import functional
 from tests.cases import cases_of
 from tests.support import NAMES, op, threads
@@ -30,6 +31,8 @@ PACKED = {
     r"recat_embedding_grad_output \w+ (cut|transposed)": "has two dimensions joined by PyTorch",
     r"_rowmap\w+ (map|records)": "is made by this library",
 }
+if _script_classes.WHY_MISSING:
+    PACKED[r"FloatToMSFPQuantized|permute102\w+"] = "has its kernel in the library that is missing"
 
 
 @pytest.mark.parametrize("name", NAMES)
