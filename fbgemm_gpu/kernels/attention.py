@@ -94,8 +94,8 @@ def _by_position(
 def _by_pair(
     bias: tl.tuple, sequence: tl.tuple, asking: tl.tuple, queries: tl.tensor, keys: tl.tensor
 ) -> tl.tuple:
-    """Pointers into the bias of pooling, an operand and its number of keys, and which exist."""
-    x, size = bias
+    """Pointers into the bias of pooling, and which of them exist."""
+    x, size = bias, bias[4]
     pointers = x[0] + keys[None, :] * x[1] + asking[0] * x[2] + queries[:, None] * x[3]
     return pointers, (keys[None, :] < tl.minimum(size, sequence[2])) & (
         queries[:, None] < asking[2]
@@ -273,6 +273,11 @@ def _operand(x: Tensor, by_sequence: bool = False) -> tuple[Any, ...]:
     return x.detach(), x.stride(int(by_sequence)), x.stride(1 - by_sequence), x.stride(2)
 
 
+def _pair_bias(x: Tensor) -> tuple[Any, ...]:
+    """An operand and its number of keys. Triton 3.6 cannot compare a nested tuple with None."""
+    return *_operand(x, True), x.shape[1]
+
+
 def _is_served(a: Attention) -> bool:
     a.check_shapes()
     return (
@@ -302,7 +307,7 @@ def _run(function: Any, a: Attention, *arguments: Any) -> None:
     biases: list[Any] = [None] * 3
     for i, x in enumerate(a[3:5]):
         if x is not None and a.pools:
-            biases[2] = _operand(x.float() if x.dtype == torch.float64 else x, True), x.shape[1]
+            biases[2] = _pair_bias(x.float() if x.dtype == torch.float64 else x)
         elif x is not None:
             biases[i] = x.detach().float().contiguous(), x.shape[1]
     if a.time_bias is not None:
@@ -339,7 +344,7 @@ def attend_backward(grad_output: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
         _run(_attend, a, None, gradient, notes)
     grads, to_biases = [x.new_zeros(x.shape) for x in a[:3]], a.bias_gradients()
     if a.pools:
-        sums: list[Any] = [(_operand(to_biases[0], True), to_biases[0].shape[1]), None]
+        sums: list[Any] = [_pair_bias(to_biases[0]), None]
     else:
         sums = [x.new_zeros((copies, *x.shape), dtype=torch.float64) for x in to_biases]
     _run(_differentiate, a, gradient, notes, _operand(grads[0], a.pools), None, (*sums, copies))
