@@ -30,6 +30,10 @@ void multiply_doubles(const View& a, const View& b, const View& c, Update update
 using Kernel = void (*)(const View&, const View&, const View&, Update);
 
 void multiply_blocks(Kernel kernel, const View& a, const View& b, const View& c, Update update) {
+  // Cutting and staging would show in the time of a small product.
+  const bool is_one_block = c.rows <= kBlockRows && a.columns <= kBlockDepth;
+  if (is_one_block && size_of(c.type) > 2 && !a.strided && !b.strided)
+    return kernel(a, b, c, update);
   for (int64_t row = 0; row < c.rows; row += kBlockRows) {
     const int64_t rows = std::min(kBlockRows, c.rows - row);
     const Staged sums(c.row_range(row, rows));
