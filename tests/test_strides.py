@@ -18,14 +18,15 @@ from tests.views import VIEWS, allocations, copied_inputs
 ops = torch.ops.fbgemm
 
 # Matrices that are packed first, as "operator argument view". Reading a transpose's rows 20 times
-# each at random took five times as long as packing it. Ids, offsets and the other 1-D arrays are
-# packed too, and are not checked here: for a lookup, that costs little more than reading them.
+# each at random took five times as long as packing it. A lookup's ids and offsets are packed too,
+# as are the other 1-D arrays that say where to read: kernels go over those more than once.
 PACKED = {
     r"(_tbe_\w+ gradient|_gather\w*dot\w* queries) (transposed|stepped)": "is read at random",
     r"_gather\w*dot\w* rows|batched_unary_embeddings weight|_attend\w* \w+_bias": "likewise",
     r"\w*index_select_dim0 \w+ transposed": "likewise, if over a quarter of its rows are read",
     r"_packed_quantized_conv2d input|sll_\w+_mul_jagged_out y": "is read for each tap or sequence",
-    r"(_gather\w*dot\w*|_batched_unary\w+) grad|(permute|block_bucketize)\w+ weights": "is by id",
+    r"(_gather\w*dot\w*|_batched_unary\w+) grad|block_bucketize\w+ weights": "is by id",
+    r"permute\w+_out weights": "must be shown not to overlap the outputs",
     r"f8f8bf16\w* (\w_scale|bias)|\w+ rowwise_min_max": "has a number or two for each row",
     r"_skipping_product": "may go to PyTorch's product, which decides",
     r"recat_embedding_grad_output \w+ (cut|transposed)": "has two dimensions joined by PyTorch",
@@ -108,6 +109,31 @@ def searches(x):
 def test_large_views_are_read_as_their_copies_are(run, x):
     with threads(3):
         torch.testing.assert_close(run(x), run(x.contiguous()), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("step", [0, 2, 26])
+@pytest.mark.parametrize("bags", [3, 2000])
+def test_a_column_is_moved_from_where_it_lies(step, bags):
+    lengths = torch.randint(10, 40, (4, bags))
+    offsets, order = ops.asynchronous_complete_cumsum(lengths.view(-1)), torch.tensor([2, 0, 3, 2])
+    size, picked, ends = int(offsets[-1]), torch.randperm(bags), torch.tensor([0, 2, 5])
+    views = [x.as_strided([size], [step]) for x in (torch.arange(size * 26), torch.rand(size * 26))]
+    spread = ops.reorder_batched_ad_lengths(lengths.view(-1), ends, 5, True)
+    spread = ops.asynchronous_complete_cumsum(spread)
+    for move in (
+        lambda x, w: ops.permute_2D_sparse_data(order, lengths, x, w),
+        lambda x, w: ops.permute_1D_sparse_data(picked, lengths.view(-1), x, w),
+        lambda x, w: ops.keyed_jagged_index_select_dim1(
+            x, lengths.view(-1), offsets, picked, bags, w
+        ),
+        lambda x, _: ops.reorder_batched_ad_indices(
+            offsets, x, spread, ends, 5, True, int(spread[-1])
+        ),
+    ):
+        with threads(3):
+            found, sizes = allocations(move, [views, [x.contiguous() for x in views]])
+        torch.testing.assert_close(found[0][0], found[1][0], rtol=0, atol=0)
+        assert sizes[0] == sizes[1]
 
 
 CODECS = [

@@ -1,6 +1,7 @@
 // What the bindings of the sparse operators share.
 #pragma once
 
+#include "blocks.h"
 #include "fbgemm_cpu/jagged.h"
 #include "fbgemm_cpu/sparse.h"
 #include "integer_array.h"
@@ -10,7 +11,7 @@ namespace fbgemm_gpu {
 using fbgemm_cpu::require_not_negative;
 using OptionalTensor = std::optional<Tensor>;
 
-// A tensor of any dtype and strides as kernels take it, keeping its contiguous copy alive.
+// A tensor of any dtype and strides as kernels take it. Most need a contiguous tensor.
 class ItemArray : public fbgemm_cpu::Items {
  public:
   // An absent array.
@@ -37,8 +38,8 @@ class ItemArray : public fbgemm_cpu::Items {
   }
 
  private:
-  ItemArray(const Tensor& strided, bool by_rows)
-      : tensor_(fbgemm_gpu::contiguous(strided)), by_rows_(by_rows) {
+  ItemArray(const Tensor& strided, bool by_rows) : tensor_(strided), by_rows_(by_rows) {
+    Items::strided = (gathered_ = Rows(strided, 1, INT64_MAX).strided).get();
     data = raw_data(*tensor_);
     size = by_rows ? strided.size(0) : strided.numel();
     item_bytes = strided.element_size();
@@ -50,6 +51,7 @@ class ItemArray : public fbgemm_cpu::Items {
 
   OptionalTensor tensor_;
   bool by_rows_ = false;
+  std::shared_ptr<const fbgemm_cpu::StridedArray> gathered_;
 };
 
 // The weights of `count` values, if there are any: one number or one row to each.
@@ -58,6 +60,10 @@ inline ItemArray weights_of(const OptionalTensor& weights, int64_t count, const 
   ItemArray rows = ItemArray::rows(*weights, "weights");
   require(rows.size == count, "weights holds ", rows.size, " items, but ", of, " holds ", count);
   return rows;
+}
+
+inline OptionalTensor packed(const OptionalTensor& tensor) {
+  return tensor ? OptionalTensor(fbgemm_gpu::contiguous(*tensor)) : std::nullopt;
 }
 
 // A size that the caller gave to spare GPUs a synchronization must be the true one.

@@ -22,7 +22,7 @@ Tensor reorder_lengths(const Tensor& lengths, const Tensor& batch_offsets, int64
   if (requests.size > 0) {
     require_size_hint(candidates, "num_ads_in_batch", requests[requests.size - 1]);
   }
-  const ItemArray input = ItemArray::flat(lengths);
+  const ItemArray input = ItemArray::flat(fbgemm_gpu::contiguous(lengths));
   OptionalTensor result;
   fbgemm_cpu::reorder_items(
       {requests, columns_of(candidates, max_batch_size), broadcast}, input,
@@ -54,8 +54,9 @@ Tensor reorder(const Tensor& offsets, const Arrays& inputs, const Tensor& reorde
 Tensor reorder_indices(const Tensor& offsets, const Tensor& indices, const Tensor& reordered,
                        const Tensor& batch_offsets, int64_t candidates, bool broadcast,
                        int64_t hint) {
-  return reorder(offsets, std::array{ItemArray::flat(indices)}, reordered, batch_offsets,
-                 candidates, broadcast, hint, "num_indices_after_broadcast");
+  const std::array inputs{ItemArray::flat(indices)};
+  return reorder(offsets, inputs, reordered, batch_offsets, candidates, broadcast, hint,
+                 "num_indices_after_broadcast", inputs[0].strided);
 }
 
 Tensor reorder_embeddings(const Tensor& offsets, const Tensor& embeddings, const Tensor& reordered,
@@ -81,7 +82,7 @@ Tensor cat_reorder_indices(const Tensor& offsets, const Tensors& indices, const 
   inputs.reserve(indices.size());
   for (const Tensor& request : indices) {
     require_dtype(request, "cat_ad_indices", indices[0].scalar_type());
-    inputs.push_back(ItemArray::flat(request));
+    inputs.push_back(ItemArray::flat(fbgemm_gpu::contiguous(request)));
   }
   const Tensor result =
       reorder(offsets, inputs, reordered, batch_offsets, columns_of(candidates, max_batch_size),

@@ -16,7 +16,7 @@ Six bucketize(const Tensor& strided_lengths, const Tensor& strided_indices,
               const OptionalTensor& strided_weights, int64_t buckets,
               std::span<const BucketRule> rules, bool positions, bool destinations, bool mapping) {
   const IntegerArray lengths(strided_lengths, "lengths"), indices(strided_indices, "indices");
-  const ItemArray weights = weights_of(strided_weights, indices.size, "indices");
+  const ItemArray weights = weights_of(packed(strided_weights), indices.size, "indices");
   fbgemm_cpu::require_bucket_count(buckets);
   const auto like_indices = [&](bool wanted) -> OptionalTensor {
     if (!wanted) return std::nullopt;

@@ -88,7 +88,7 @@ Permuted permute_2d_into(const Tensor& permute, const Tensor& lengths, const Ten
                          const OptionalTensor& lengths_out, const OptionalTensor& values_out,
                          const OptionalTensor& weights_out) {
   require_dims(lengths, "lengths", 2);
-  const Permutation job(permute, lengths, values, weights, hint);
+  const Permutation job(permute, lengths, fbgemm_gpu::contiguous(values), packed(weights), hint);
   std::vector<Tensor> in_use{job.order.tensor, job.lengths.tensor, job.values.tensor()};
   if (weights) in_use.push_back(job.weights.tensor());
   std::vector<InPlace> buffers;

@@ -36,9 +36,8 @@ struct SpacedItems : Items {
   /// Those of a contiguous array.
   SpacedItems(const Items& items = {}) : Items(items) {}
 
-  int64_t stride = item_bytes;            ///< The bytes from one item to the next.
-  int64_t extent = size * item_bytes;     ///< The bytes that may be read.
-  const StridedArray* strided = nullptr;  ///< Set for items that must be gathered.
+  int64_t stride = item_bytes;         ///< The bytes from one item to the next.
+  int64_t extent = size * item_bytes;  ///< The bytes that may be read.
 
   /// Whether consecutive items are one block.
   bool are_joined() const { return stride == item_bytes && !strided; }
@@ -93,6 +92,7 @@ struct SelectedBags {
 };
 
 /// Concatenates, key after key, the bags that `indices` name in each key's batch.
+/// `values` and `weights` may be strided.
 void select_from_keys(Items values, Items weights, Integers lengths, Integers offsets,
                       Integers indices, int64_t batch_size, void* selected_lengths,
                       const Allocate<SelectedBags>& selected);

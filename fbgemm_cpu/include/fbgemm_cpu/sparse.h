@@ -8,15 +8,17 @@
 #include <cstdint>
 #include <functional>
 
+#include "fbgemm_cpu/strided.h"
 #include "fbgemm_cpu/types.h"
 
 namespace fbgemm_cpu {
 
-/// A read-only, contiguous array of items of any one size.
+/// A read-only array of items of any one size. It is contiguous, unless a function says otherwise.
 struct Items {
-  const void* data = nullptr;  ///< The first item.
-  int64_t size = 0;            ///< The number of items.
-  int64_t item_bytes = 0;      ///< The size of one item; 0 for an array that is absent.
+  const void* data = nullptr;             ///< The first item.
+  int64_t size = 0;                       ///< The number of items.
+  int64_t item_bytes = 0;                 ///< The size of one item; 0 for an array that is absent.
+  const StridedArray* strided = nullptr;  ///< Set for items that must be gathered.
 };
 
 /// Supplies an output whose size depends on the data. It is called once, with that size.
@@ -64,6 +66,7 @@ struct PermutedSegments {
 
 /// Gathers rows of a [rows, columns] matrix of lengths, and the values and weights that they cover.
 /// `permutation` may repeat rows and leave some out.
+/// `values` and `weights` may be strided.
 void permute_segments(Integers permutation, Integers lengths, int64_t rows, Items values,
                       Items weights, const Allocate<PermutedSegments>& outputs);
 

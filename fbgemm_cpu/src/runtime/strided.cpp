@@ -110,6 +110,10 @@ void StridedArray::gather(const void* first, int64_t rows, int64_t stride, int64
   const Dimension inner = dims_[0];
   int64_t start = (static_cast<const char*>(first) - data_) >> shift;
   char* out = static_cast<char*>(to);
+  if (const int64_t across = inner.stride << shift; dims_.size() == 1) {  // it needs no division
+    return kBySize[shift](data_ + start * across, rows, step * across, columns, across, out,
+                          to_stride);
+  }
   // One run of elements is cut afresh, into the array's own rows, where that gives taller blocks.
   if (const int64_t head = (inner.size - start % inner.size) % inner.size,
       rest = rows * columns - head;

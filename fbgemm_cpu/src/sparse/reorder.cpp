@@ -138,8 +138,10 @@ void reorder_segments(RequestLayout layout, Integers input_offsets, Integers out
   const int64_t count = features * requests;
   parallel_ranges(count, size * bytes / (count + 1) + 64, [&](int64_t begin, int64_t end) {
     for (const Piece& piece : std::span(&pieces[begin], end - begin)) {
-      strided->gather(piece.from, piece.bytes / bytes, bytes, bytes,
-                      static_cast<char*>(out) + piece.to, bytes);
+      for (int64_t i = 0; i < piece.copies && piece.bytes; ++i) {
+        strided->gather(piece.from, piece.bytes / bytes, bytes, bytes,
+                        static_cast<char*>(out) + piece.to + i * piece.bytes, bytes);
+      }
     }
   });
 }

@@ -27,6 +27,23 @@ void parallel_parts(Runs runs, int64_t item_bytes, const Body& body) {
   parallel_ranges(runs.total(), item_bytes + kRunBytes * runs.count / runs.total(), body);
 }
 
+void gather_part(Runs runs, int64_t begin, int64_t end, Items source, void* output) {
+  constexpr int64_t kRunsAhead = 6, kLinesAhead = 32;
+  const int64_t bytes = source.item_bytes,
+                apart = source.strided->row_stride(1).value_or(0) * bytes;
+  for_each_run(runs, begin, end, [&](int64_t run, int64_t from, int64_t to) {
+    const int64_t later = std::min(run + kRunsAhead, runs.count - 1),
+                  step = std::max<int64_t>(apart, 64);
+    const int64_t reach = (runs.offsets[later + 1] - runs.offsets[later]) * apart;
+    for (int64_t at = 0; at < std::min(reach, kLinesAhead * step); at += step) {
+      __builtin_prefetch(static_cast<const char*>(source.data) + runs.starts[later] * apart + at);
+    }
+    const int64_t start = runs.starts[run] + (from - runs.offsets[run]);
+    source.strided->gather(static_cast<const char*>(source.data) + start * bytes, to - from, bytes,
+                           bytes, static_cast<char*>(output) + (from - begin) * bytes, bytes);
+  });
+}
+
 }  // namespace
 
 int64_t row_offsets(Integers lengths, int64_t rows, const char* name, int64_t* offsets) {
@@ -75,7 +92,8 @@ void require_fits(int64_t value, Integers type, const char* what) {
 void copy_runs(Runs runs, Items source, void* output) {
   const auto kernel = FBGEMM_DISPATCH_FOR(runs.total(), copy_part);
   parallel_parts(runs, source.item_bytes, [&](int64_t begin, int64_t end) {
-    kernel(runs, begin, end, source, static_cast<char*>(output) + begin * source.item_bytes);
+    char* out = static_cast<char*>(output) + begin * source.item_bytes;
+    (source.strided ? gather_part : kernel)(runs, begin, end, source, out);
   });
 }
 

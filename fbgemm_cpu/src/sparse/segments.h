@@ -1,6 +1,8 @@
 // What the sparse operators are made of: checked offsets, and lists of runs to copy or count along.
 #pragma once
 
+#include <algorithm>
+
 #include "fbgemm_cpu/sparse.h"
 #include "runtime/dispatch.h"
 #include "runtime/scratch.h"
@@ -27,6 +29,18 @@ struct Runs {
 
   int64_t total() const { return offsets[count]; }
 };
+
+// Calls body(run, from, to) for each run's share of output items [begin, end).
+template <class Body>
+[[gnu::always_inline]] inline void for_each_run(Runs runs, int64_t begin, int64_t end,
+                                                Body&& body) {
+  int64_t run = std::upper_bound(runs.offsets, runs.offsets + runs.count, begin) - runs.offsets - 1;
+  for (; begin < end; ++run) {
+    const int64_t stop = std::min(end, runs.offsets[run + 1]);
+    body(run, begin, stop);
+    begin = stop;
+  }
+}
 
 // Collects runs, joining those that follow on from each other.
 class RunList {

@@ -23,17 +23,6 @@ using Vector = typename VectorOf<T, Lanes>::type;
 constexpr int64_t kBlockBytes = 128, kTinyBlockBytes = 32;
 constexpr int64_t kLongRunBytes = 1024;
 
-// Calls body(run, from, to) for each run's share of output items [begin, end).
-template <class Body>
-FBGEMM_INLINE void for_each_run(Runs runs, int64_t begin, int64_t end, Body&& body) {
-  int64_t run = std::upper_bound(runs.offsets, runs.offsets + runs.count, begin) - runs.offsets - 1;
-  for (; begin < end; ++run) {
-    const int64_t stop = std::min(end, runs.offsets[run + 1]);
-    body(run, begin, stop);
-    begin = stop;
-  }
-}
-
 // Lane i of the result is lane Pick(i) of `x`, or 0 where that is negative.
 template <auto Pick, class V, size_t... Lane>
 FBGEMM_INLINE V pick(V x, std::index_sequence<Lane...>) {
