@@ -24,10 +24,8 @@ def _all_modules(module: nn.Module, path: str = "") -> Iterator[tuple[str, Any]]
 
 
 def key_value_modules(model: nn.Module) -> list[tuple[str, Any]]:
-    found = _all_modules(model)
-    return [
-        (path, own) for path, own in found if getattr(own, "_usage", None) and own.kv_zch_params
-    ]
+    ours = ((path, own) for path, own in _all_modules(model) if hasattr(type(own), "_load_table"))
+    return [(path, own) for path, own in ours if own.kv_zch_params]
 
 
 def forget_listed_rows(model: nn.Module) -> None:
