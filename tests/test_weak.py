@@ -15,6 +15,13 @@ from tests.tbe.support import trainer
 BATCH = torch.tensor([1, 2]), torch.tensor([0, 2])
 
 
+@pytest.fixture(autouse=True)
+def without_the_garbage_of_other_tests():
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
 def python_run_by_dropping(held):
     """Of this library, or for it."""
     gc.collect()

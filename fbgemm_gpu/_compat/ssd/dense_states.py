@@ -38,7 +38,8 @@ class DenseStates:
                 "sorted_id_tensor"
             ) from None
         values = {k: torch.from_numpy(own).view(fields[k].dtype) for k, own in memory.items()}
-        self._behind, self._versions = [None], {k: own._version for k, own in values.items()}
+        self._behind = list(map(torch.from_numpy, self._rows.all_ids(1 << 20)))
+        self._versions = {k: own._version for k, own in values.items()}
         self._rows.watchers.add(self)
         self._memory, self._values = memory, values
 
