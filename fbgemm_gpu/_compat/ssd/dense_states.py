@@ -74,12 +74,9 @@ class DenseStates:
             return
         with self._rows.lock:
             for noted in self._behind:
+                shown = None if noted is None else self._shown(noted.numpy())
                 for name, memory in self._memory.items():
-                    ids = (
-                        self._nonzero_or_stored(name)
-                        if noted is None
-                        else self._shown(noted.numpy())
-                    )
+                    ids = self._nonzero_or_stored(name) if shown is None else shown
                     for part in chunks(len(ids), memory.shape[1] + 8):
                         memory[ids[part, 1]] = self._rows.field_of(ids[part], name)
             self._behind = []

@@ -89,14 +89,14 @@ def _checked_shards(folder: Path, module: Any, table: int) -> list[tuple[Path, d
             is_whole = (shard / name).stat().st_size == notes["rows"] * size
             ensure(is_whole, f"{shard / name} is cut short")
         # TorchRec sends an id past `num_embeddings` to a row that depends on the world size.
-        ids, (start, stop) = (
-            np.fromfile(shard / "ids.bin", np.int64),
-            map(int, shard.name.split("-")),
-        )
-        ensure(
-            (start, stop) == (own.start, own.stop) or ((ids >= start) & (ids < stop)).all(),
-            f"{shard} has ids outside its buckets, so only the world size that saved it loads it",
-        )
+        start, stop = map(int, shard.name.split("-"))
+        if (start, stop) != (own.start, own.stop):
+            ids = np.fromfile(shard / "ids.bin", np.int64)
+            ensure(
+                ((ids >= start) & (ids < stop)).all(),
+                f"{shard} has ids outside its buckets, so only the world size that saved it "
+                "loads it",
+            )
     return shards
 
 

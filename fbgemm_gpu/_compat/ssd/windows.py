@@ -148,9 +148,9 @@ class StoredTable:
                 "module's own state dict",
             )
             rows = np.arange(self.rows)
+        is_alike = self.notes and other.notes and self.notes["kind"] == other.notes["kind"]
         for part in chunks(len(rows), self.source.size):
             self.write(rows[part], other.read(rows[part]))
-            is_alike = self.notes and other.notes and self.notes["kind"] == other.notes["kind"]
             if self.target and is_alike and (rest := other.rest(part)) is not None:
                 self.target.edit(self.pairs_of(rows[part]), rest, self.target.size - rest.shape[1])
         return True
